@@ -1,0 +1,40 @@
+"""What is fixed when an index is built, and shared by all of its segments."""
+
+from dataclasses import dataclass
+
+FORMAT_VERSION = 1
+
+STORED_TYPES = ("float64", "float32", "float16", "int8", "uint8")
+TREES = ("ctree", "vptree")
+CLUSTERINGS = ("auto", "harp", "spectral", "kmeans", "none")
+METRICS = (
+    "euclidean",
+    "sqeuclidean",
+    "manhattan",
+    "chebyshev",
+    "seuclidean",
+    "cosine",
+    "inner_product",
+    "haversine",
+    "hamming",
+)
+
+MAX_DIMENSIONS = 65_536
+# Sums of squares of such values stay finite in float64, in any number of dimensions allowed.
+MAX_MAGNITUDE = 1e150
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Plain values only, so that the catalog can keep them as JSON."""
+
+    dimensions: int
+    dtype: str
+    block_size: int
+    metric: str = "euclidean"
+    tree: str = "ctree"
+    clustering: str = "auto"
+    sketches: bool = True
+    seed: int = 0
+    scales: tuple[float, ...] | None = None
+    """Each column's deviation, for `seuclidean`. None until the first rows give them."""
