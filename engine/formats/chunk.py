@@ -1,0 +1,39 @@
+"""The form in which rows travel between the formats and the rest of the engine."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Array = NDArray[Any]
+
+CHUNK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of an input, checked.
+
+    Attributes
+    ----------
+    vectors
+        (n, d), in C order and native byte order, of a stored type, finite and within `MAX_MAGNITUDE`.
+        It may be a read-only view of the caller's array.
+    ids
+        int64 >= 0, if the caller gave ids. They are not checked for repeats.
+    row_numbers
+        int64: the input's row numbers from 0, dropped rows counted.
+    keys
+        Strings, without nulls.
+    attributes
+        A table with the same schema in every chunk of an input.
+    """
+
+    vectors: Array
+    ids: Array | None
+    row_numbers: Array
+    keys: "pa.Array | None" = None
+    attributes: "pa.Table | None" = None

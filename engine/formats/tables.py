@@ -1,0 +1,165 @@
+"""Reads a table by its plan: coordinates as a matrix, and labels in their final form."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine.errors import InvalidInputError
+from engine.formats import cells
+from engine.formats.chunk import Array
+from engine.formats.columns import Plan, is_list, is_number
+from engine.formats.labels import as_ids, as_keys, attribute_table, bad_id, plain
+from engine.formats.parts import Columns
+from engine.formats.values import FLOAT64, STORED, Place, convert
+
+_TRANSPOSED_BYTES = 1 << 18
+_LABEL_BYTES = 32
+
+
+class TableReader:
+    """Reads one table. `types` has every attribute's name, and the type that it gets if it comes from text."""
+
+    def __init__(self, plan: Plan, types: dict[str, str], dimensions: int | None) -> None:
+        self._plan, self._part, self._types = plan, plan.part, types
+        self._text = plan.part.decimal is not None
+        kinds = [plan.part.types[position] for position in plan.coordinates]
+        self._vectors = len(kinds) == 1 and is_list(kinds[0])
+        self._width = len(kinds)
+        if self._vectors:
+            kind = getattr(kinds[0], "storage_type", kinds[0])
+            self._width, kinds = getattr(kind, "list_size", 0), [kind.value_type]
+        self._empty_width = dimensions or 0
+        found = {_numpy_type(kind) for kind in set(kinds)}
+        self.dtype = found.pop() if len(found) == 1 and found <= STORED and not self._text else FLOAT64
+
+    def batches(self, chunk_bytes: int) -> Iterator[Columns]:
+        plan = self._plan
+        if not self._width:
+            self._width = self._first_length()
+        row_bytes = 8 * max(1, self._width) + _LABEL_BYTES * len(plan.label_positions)
+        batch_rows = max(1, chunk_bytes // row_bytes)
+        numbers = sorted(set(plan.coordinates) - set(plan.label_positions))
+        return self._part.batches(numbers, plan.label_positions, batch_rows)
+
+    def _first_length(self) -> int:
+        """The length of the first vector, which lists do not state in their type."""
+        if self._part.rows is None and self._part.file is None:
+            return 0
+        for batch in self._part.batches(self._plan.coordinates, [], 16):
+            if length := _length(batch[self._plan.coordinates[0]]):
+                return length
+        return 0
+
+    def matrix(self, batch: Columns, place: Place, exact: bool) -> Array:
+        """The coordinates, with NaN where one is missing."""
+        positions = self._plan.coordinates
+        if self._vectors:
+            return self._list_matrix(batch[positions[0]], place)
+        columns = [self._numbers(batch[position], position, place) for position in positions]
+        if len({column.dtype for column in columns}) > 1:
+            columns = [convert(column[:, None], FLOAT64, exact, place)[:, 0] for column in columns]
+        rows = len(columns[0])
+        matrix = np.empty((rows, len(columns)), columns[0].dtype)
+        # Transposing in pieces that fit the cache is several times faster than at once.
+        step = max(512, _TRANSPOSED_BYTES // matrix.strides[0]) if rows else 1
+        for start in range(0, rows, step):
+            matrix[start : start + step] = np.array([column[start : start + step] for column in columns]).T
+        return matrix
+
+    def _numbers(self, column: pa.Array, position: int, place: Place) -> Array:
+        name = self._part.names[position]
+        if self._part.decimal and pa.types.is_string(column.type):
+            column = cells.parse_numbers(column, self._part.decimal, lambda i: f"{place(i)}, column {name!r}")
+        elif not (is_number(column.type) or column.type in (pa.bool_(), pa.null())):
+            raise InvalidInputError(
+                f"Column {name!r} holds {column.type}, not numbers. Convert it, or leave it out of columns=."
+            )
+        return _to_numpy(column, 1, place)
+
+    def _list_matrix(self, column: pa.Array, place: Place) -> Array:
+        column = getattr(column, "storage", column)
+        width = self._width = self._width or _length(column)
+        if not width:
+            return np.full((len(column), self._empty_width), np.nan)
+        present = np.flatnonzero(column.is_valid()) if column.null_count else None
+        if not pa.types.is_fixed_size_list(column.type):
+            lengths = pc.list_value_length(column)
+            row = pc.index(pc.not_equal(lengths, width), True).as_py()
+            if row >= 0:
+                raise InvalidInputError(
+                    f"The vector in {place(row)} has {lengths[row]} values, but those before it have {width}."
+                )
+        if present is None:
+            return _to_numpy(column.flatten(), width, place).reshape(-1, width)
+        values = _to_numpy(column.flatten(), width, lambda i: place(int(present[i]))).reshape(-1, width)
+        matrix = np.full((len(column), width), np.nan)
+        matrix[present] = convert(values, FLOAT64, True, lambda i: place(int(present[i])))
+        return matrix
+
+    def labels(self, batch: Columns, place: Place, kept: Array | None) -> dict[str, Any]:
+        """The ids, keys and attributes that are columns, of the rows in `kept` (None for all)."""
+        found: dict[str, Any] = {}
+        for role, positions in self._plan.labels.items():
+            columns = [plain(batch[position]) for position in positions]
+            if kept is not None:
+                columns = [column.take(kept) for column in columns]
+            if role == "ids":
+                found[role] = self._ids(columns[0], place)
+            elif role == "keys":
+                keys = cells.parse_text(columns[0]) if self._text else columns[0]
+                found[role] = as_keys(
+                    keys.cast(pa.string()) if pa.types.is_integer(keys.type) else keys, place
+                )
+            else:
+                names = list(self._types)
+                if decimal := self._part.decimal:
+                    pairs = zip(names, columns, strict=True)
+                    columns = [cells.parse(column, self._types[name], decimal) for name, column in pairs]
+                found[role] = attribute_table(names, columns)
+        return found
+
+    def _ids(self, column: pa.Array, place: Place) -> Array:
+        if self._text:
+            return as_ids(cells.parse_ids(column, place), place)
+        if column.null_count:
+            raise bad_id("missing", place(pc.index(column.is_null(), True).as_py()))
+        return as_ids(column.to_numpy(zero_copy_only=False), place)
+
+
+def attribute_names(plan: Plan) -> list[str]:
+    """The attributes' names. Columns without one are called column1, column2..., which SQL accepts."""
+    names = plan.part.names
+    return [
+        names[position] if plan.part.named and names[position] else f"column{position + 1}"
+        for position in plan.labels.get("attributes", [])
+    ]
+
+
+def _length(column: pa.Array) -> int:
+    lengths = pc.list_value_length(getattr(column, "storage", column)).drop_null()
+    return int(lengths[0].as_py()) if len(lengths) else 0
+
+
+def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
+    if pa.types.is_floating(kind) or pa.types.is_integer(kind):
+        return np.dtype(kind.to_pandas_dtype())
+    return FLOAT64
+
+
+def _to_numpy(values: pa.Array, width: int, place: Place) -> Array:
+    """Numbers with NaN for nulls. `width` values make a row."""
+    if pa.types.is_integer(values.type) and values.null_count:
+        # Arrow would round large integers on the way to floats.
+        whole = values.fill_null(0).to_numpy().reshape(-1, width)
+        floats = convert(whole, FLOAT64, True, place).reshape(-1)
+        return np.where(values.is_null().to_numpy(zero_copy_only=False), np.nan, floats)
+    if pa.types.is_decimal(values.type):
+        # Through text, since Arrow's direct cast does not always give the nearest float.
+        values = values.cast(pa.string())
+    if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type)):
+        values = values.cast(pa.float64())
+    result: Array = values.to_numpy(zero_copy_only=False)
+    return result

@@ -1,0 +1,145 @@
+"""Which numbers can be stored, and conversion between types without silent loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InvalidInputError
+from engine.formats.chunk import Array
+from engine.settings import MAX_DIMENSIONS, MAX_MAGNITUDE, STORED_TYPES
+
+Place = Callable[[int], str]
+"""Names a row of a block in a message: "row 7", or "row 7 (a.csv, line 9)"."""
+
+STORED = frozenset(np.dtype(name) for name in STORED_TYPES)
+FLOAT64 = np.dtype(np.float64)
+QUERY_TYPES = frozenset({np.dtype(np.float32), FLOAT64})
+
+# Every integer up to this is a float64.
+EXACT_INTEGERS = 2**53
+# BLAS wakes its threads for longer dot products.
+_SHORT = 8192
+_SAFE_SQUARES = MAX_MAGNITUDE**2 / 2
+_CACHED_VALUES = 1 << 16
+
+
+def stored_type(requested: Any) -> np.dtype[Any]:
+    """Check a `dtype=` argument."""
+    try:
+        dtype: np.dtype[Any] = np.dtype(requested)
+    except (TypeError, ValueError):
+        dtype = np.dtype(object)
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
+    if dtype not in STORED:
+        raise InvalidInputError(f"dtype={requested!r} cannot be stored. Use {', '.join(STORED_TYPES)}.")
+    return dtype
+
+
+def natural_type(given: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which values are stored unless another is asked for."""
+    native = given.newbyteorder("=")
+    return native if native in STORED else FLOAT64
+
+
+def check_width(width: int, required: int | None, name: str) -> None:
+    """Refuse rows of an impossible or unexpected length."""
+    if required is not None and width != required:
+        raise InvalidInputError(
+            f"The rows of {name} have {width} dimensions, but {required} are expected. "
+            f"Give rows of {required} numbers."
+        )
+    if not 1 <= width <= MAX_DIMENSIONS:
+        raise InvalidInputError(
+            f"The rows of {name} have {width} dimensions. Give rows of 1 to {MAX_DIMENSIONS:,} numbers."
+        )
+
+
+def surely_usable(values: Array) -> bool:
+    """Whether a C-ordered array of a stored type is finite and in range. False calls for a closer look."""
+    code = values.dtype.char
+    if code in "bB":
+        return True
+    if code == "e":
+        # NumPy's float16 arithmetic is slow. The exponent of NaN and infinity is all ones, with either sign.
+        return bool(
+            values.view(np.int16).max(initial=0) < 0x7C00 and values.view(np.uint16).max(initial=0) < 0xFC00
+        )
+    if values.size <= _SHORT:
+        # One call instead of two; NaN and infinity carry through the sum.
+        return float(np.vdot(values, values)) < _SAFE_SQUARES
+    flat = values.reshape(-1)
+    pieces = (flat[start : start + _CACHED_VALUES] for start in range(0, flat.size, _CACHED_VALUES))
+    return all(float(p.max()) <= MAX_MAGNITUDE and float(p.min()) >= -MAX_MAGNITUDE for p in pieces)
+
+
+def refuse_unusable(values: Array, place: Place, column: Callable[[int], str], advice: str) -> None:
+    """Raise for the first value that is NaN, infinite or too large, if there is one."""
+    bad = ~(np.abs(values) <= np.float64(MAX_MAGNITUDE))
+    if not bad.any():
+        return
+    row, position = _first(bad)
+    value, where = values[row, position], f"{place(row)}, {column(position)}"
+    if np.isnan(value):
+        raise InvalidInputError(f"A value is missing (NaN) in {where}. {advice}")
+    if np.isinf(value):
+        raise InvalidInputError(f"A value is infinite ({value}) in {where}. Correct or remove the row.")
+    raise InvalidInputError(
+        f"{value} in {where} is beyond the limit of ±{MAX_MAGNITUDE:g}. Rescale the data."
+    )
+
+
+def convert(values: Array, dtype: np.dtype[Any], exact: bool, place: Place) -> Array:
+    """Return rows as a plain array of `dtype`. Only floats may round, and only unless `exact`.
+
+    NaN and infinity are left for `refuse_unusable`.
+    """
+    with np.errstate(all="ignore"):
+        result: Array = np.require(values, dtype, "CAE")
+        if _always_fits(values, dtype):
+            return result
+        if dtype.kind == "f" and not exact:
+            if surely_usable(result):
+                return result
+            changed = np.isinf(result)
+        else:
+            # The first test compares wide integers as floats, so it can miss what the second finds.
+            changed = (result != values) | (result.astype(values.dtype) != values)
+            if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
+                changed |= result.astype(np.float64) >= float(np.iinfo(values.dtype).max)
+        if not changed.any():
+            return result
+        changed &= np.isfinite(values)
+    if changed.any():
+        row, position = _first(changed)
+        raise loss_error(values[row, position], dtype, place(row), np.isfinite(result[row, position]))
+    return result
+
+
+def loss_error(value: Any, dtype: np.dtype[Any], where: str, in_range: Any = True) -> InvalidInputError:
+    """The error for a value that `dtype` cannot hold."""
+    if dtype.kind != "f":
+        limits = np.iinfo(dtype)
+        advice = (
+            f"It holds whole numbers from {limits.min} to {limits.max}: "
+            f"round, clip and cast the rows with .astype('{dtype}'), or use a float type."
+        )
+    elif in_range:
+        advice = f"To accept rounding, cast the rows first with .astype('{dtype}')."
+    else:
+        advice = "It is out of range: rescale the rows before you cast them, or use a wider type."
+    return InvalidInputError(f"{dtype} cannot hold {value} in {where} exactly. {advice}")
+
+
+def _always_fits(values: Array, dtype: np.dtype[Any]) -> bool:
+    if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
+        # NumPy calls this cast safe, though it rounds.
+        return dtype == FLOAT64 and (
+            int(values.max(initial=0)) <= EXACT_INTEGERS and int(values.min(initial=0)) >= -EXACT_INTEGERS
+        )
+    return np.can_cast(values.dtype, dtype)
+
+
+def _first(mask: Array) -> tuple[int, int]:
+    return divmod(int(mask.argmax()), mask.shape[1])
