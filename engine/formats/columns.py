@@ -92,7 +92,7 @@ def make_plan(
 
 
 def select(part: TablePart, choice: Any, argument: str) -> list[int]:
-    """Positions for names, numbers from 1 and ranges, as a list or separated by commas, in the order given."""
+    """Positions for names, numbers from 1 and ranges, in a list or between commas, in the order given."""
     finder = _Finder(part, argument)
     if isinstance(choice, str):
         items = [choice] if choice in finder.places else [item.strip() for item in choice.split(",")]
@@ -159,7 +159,7 @@ class _Finder:
             raise InvalidInputError(f"{self._argument}: there is no column {item!r}; {self._table} {has}.")
         if not 1 <= first <= last <= width:
             raise InvalidInputError(
-                f"{self._argument}: {text} is out of range; the columns of {self._table} go from 1 to {width}."
+                f"{self._argument}: {text} is out of range; {self._table} has columns 1 to {width}."
             )
         return list(range(first - 1, last))
 

@@ -197,8 +197,9 @@ class _Shape:
             names = _trimmed(above.cells)
             if self._separator != BLANKS and len(names) >= max(2, self._filled - 1):
                 raise InvalidInputError(
-                    f"{self._path}, line {above.line} has {len(names)} names, but line {rows[first].line} has "
-                    f"{len(rows[first].cells)} values. Correct the header, or skip it with header=False (--no-header)."
+                    f"{self._path}, line {above.line} has {len(names)} names, but line {rows[first].line} "
+                    f"has {len(rows[first].cells)} values. Correct the header, or skip it with header=False "
+                    "(--no-header)."
                 )
         return None, first
 
@@ -265,8 +266,8 @@ class _Shape:
             rising and fractional and len(rest) >= _CONVINCING and len(numerals) > 2
         ):
             raise InvalidInputError(
-                f"{self._path}, line {row.line} ({', '.join(row.cells[:4])}...) may be column names or a row. "
-                "Say which with header=True or False (--header, --no-header), or name the columns with words."
+                f"{self._path}, line {row.line} ({', '.join(row.cells[:4])}...) may be names or a row. "
+                "Say which with header=True or False (--header, --no-header), or name columns with words."
             )
         return False
 

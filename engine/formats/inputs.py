@@ -122,10 +122,10 @@ def _batched_rows(rows: Iterator[Any], width: int) -> Iterator[Part]:
 def _as_array(data: Any, start: int = 0, width: int | None = None) -> Array:
     """Convert rows that are in memory. `start` is the number of the first, for messages."""
     if np.ma.isMaskedArray(data):
-        return data  # type: ignore[no-any-return]
+        return data
     listed = isinstance(data, list | tuple)
     if listed and data and np.ma.isMaskedArray(data[0]):
-        return np.ma.stack(data)  # type: ignore[no-any-return]
+        return np.ma.stack(data)
     try:
         array = np.asarray(data)
     except ValueError:

@@ -17,7 +17,7 @@ _LARGEST_ID = 2**63 - 1
 
 
 def names_columns(role: str, given: Any, table: bool) -> bool:
-    """Whether an argument chooses columns rather than giving values. Beside an array, a lone key is a value."""
+    """Whether an argument chooses columns or gives values. Beside an array, a lone key is a value."""
     if role == "attributes":
         listed = isinstance(given, list | tuple | range) and all(isinstance(x, str | Integral) for x in given)
         return listed or isinstance(given, str)
@@ -31,7 +31,7 @@ def as_ids(given: Any, place: Place) -> Array:
     ids = np.atleast_1d(given) if not isinstance(given, list | tuple) else _listed_ids(given)
     if ids.ndim != 1 or ids.dtype.kind not in "iufO":
         raise InvalidInputError(
-            f"ids must be a list of whole numbers, not {ids.dtype} of shape {ids.shape}. For names, use keys=."
+            f"ids must be a list of integers, not {ids.dtype} of shape {ids.shape}. For names, use keys=."
         )
     if ids.dtype.kind == "O":
         good = np.array([isinstance(x, Integral) and 0 <= int(x) <= _LARGEST_ID for x in ids], dtype=bool)
@@ -44,7 +44,7 @@ def as_ids(given: Any, place: Place) -> Array:
     if not good.all():
         row = int(good.argmin())
         raise bad_id(ids[row], place(row))
-    return np.require(ids, np.int64, "CAE")
+    return np.require(ids, np.int64, ["C", "A", "E"])
 
 
 def bad_id(value: Any, where: str) -> InvalidInputError:

@@ -56,7 +56,7 @@ def _bounded(file: io.TextIOBase, path: str) -> Iterator[str]:
 
 
 def records(lines: Iterable[str], separator: str, first: int = 1, padded: bool = False) -> Iterator[Record]:
-    """Split lines, of which the first has the number `first`. Broken quoting raises `csv.Error(line, cause)`."""
+    """Split lines, numbered from `first`. Broken quoting raises `csv.Error(line, cause)`."""
     number = first
     try:
         if separator == BLANKS:

@@ -20,7 +20,7 @@ _LABEL_BYTES = 32
 
 
 class TableReader:
-    """Reads one table. `types` has every attribute's name, and the type that it gets if it comes from text."""
+    """Reads one table. `types` has every attribute's name, and its type if it comes from text."""
 
     def __init__(self, plan: Plan, types: dict[str, str], dimensions: int | None) -> None:
         self._plan, self._part, self._types = plan, plan.part, types
@@ -145,7 +145,8 @@ def _length(column: pa.Array) -> int:
 
 def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
     if pa.types.is_floating(kind) or pa.types.is_integer(kind):
-        return np.dtype(kind.to_pandas_dtype())
+        dtype: np.dtype[Any] = np.dtype(kind.to_pandas_dtype())
+        return dtype
     return FLOAT64
 
 

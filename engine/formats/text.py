@@ -117,7 +117,7 @@ class TextPart(TablePart):
             except csv.Error as error:
                 line, cause = error.args
                 raise InvalidInputError(
-                    f'{self.file}, line {line}: {cause}. Close every quote, and write a quote in a cell as "".'
+                    f"{self.file}, line {line}: {cause}. Close every quote, and double those inside a cell."
                 ) from None
 
     def _is_row(self, record: Record) -> bool:
@@ -132,7 +132,7 @@ class TextPart(TablePart):
                     self.notes = [*self.notes, note]
                 return False
             raise InvalidInputError(
-                f"{self.file}, line {line} has {len(cells)} values, but the table has {self._required} columns: "
+                f"{self.file}, line {line} has {len(cells)} values instead of {self._required}: "
                 f"{self._dialect.separator.join(cells)[:60]!r}. Correct or remove the line."
             )
         cells[:] = (cells + [""] * width)[:width]

@@ -96,7 +96,7 @@ def convert(values: Array, dtype: np.dtype[Any], exact: bool, place: Place) -> A
     NaN and infinity are left for `refuse_unusable`.
     """
     with np.errstate(all="ignore"):
-        result: Array = np.require(values, dtype, "CAE")
+        result: Array = np.require(values, dtype, ["C", "A", "E"])
         if _always_fits(values, dtype):
             return result
         if dtype.kind == "f" and not exact:
@@ -142,4 +142,4 @@ def _always_fits(values: Array, dtype: np.dtype[Any]) -> bool:
 
 
 def _first(mask: Array) -> tuple[int, int]:
-    return divmod(int(mask.argmax()), mask.shape[1])
+    return divmod(int(mask.argmax()), int(mask.shape[1]))
