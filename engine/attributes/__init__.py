@@ -1,0 +1,14 @@
+"""Keys and attributes: the columns stored beside a segment's rows, and conditions on them.
+
+    blocks.py     an immutable file of checksummed blocks
+    sorting.py    sorts pairs of integers on disk
+    lookup.py     a static B-tree from an id, or a key's hash, to a record
+    schema.py     which columns an index has, and how new values are fitted to them
+    records.py    Arrow columns to and from fixed-size records
+    writer.py     writes a table file
+    table.py      reads one, or the same columns held in memory
+    gather.py     collects the columns of given ids from several tables
+    condition.py  `where`, evaluated by DuckDB
+
+All but the first three import pyarrow, so the catalog imports them on first use.
+"""

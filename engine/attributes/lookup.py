@@ -1,0 +1,140 @@
+"""A static B-tree from int64 values to record numbers.
+
+Every block is an array of (value, target) entries in ascending order. In a leaf the target is a
+record. Above, the value is the greatest in a child block and the target is that block. A level's
+last block is filled with (greatest int64, -1). Leaves are consecutive and the root comes last.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numba import njit
+
+from engine.attributes.blocks import BlockFile, BlockWriter, Ints
+from engine.attributes.sorting import PAIR_BYTES
+
+Function = TypeVar("Function")
+kernel: Callable[[Function], Function] = njit(nogil=True, cache=True)
+
+FILLER = (np.iinfo(np.int64).max, -1)
+SCAN_ENTRIES = 1 << 18
+
+
+class Shape(NamedTuple):
+    """Where a tree lies in its file."""
+
+    first_leaf: int
+    root: int
+    height: int
+    entries: int
+
+
+def places_in(held: Ints, wanted: Ints) -> Ints:
+    """The place of each wanted value in a short unsorted array, or -1: the look-up for rows in memory."""
+    if not len(held):
+        return np.full(len(wanted), -1)
+    if len(wanted) <= 16:
+        places = (wanted[:, None] == held).argmax(axis=1)
+    else:
+        order = np.argsort(held)
+        places = order[np.searchsorted(held[order], wanted).clip(max=len(held) - 1)]
+    return np.where(held[places] == wanted, places, -1)
+
+
+def write_lookup(writer: BlockWriter, pairs: Iterable[Ints]) -> Shape:
+    """Write a tree over one or more (value, record) pairs, which come in ascending order."""
+    writer.end_block()
+    first_leaf = writer.blocks
+    parents, entries = _write_level(writer, pairs)
+    height = 1
+    while len(parents) > 1:
+        parents, _ = _write_level(writer, [parents])
+        height += 1
+    return Shape(first_leaf, writer.blocks - 1, height, entries)
+
+
+def _write_level(writer: BlockWriter, chunks: Iterable[Ints]) -> tuple[Ints, int]:
+    fanout = writer.block_size // PAIR_BYTES
+    first_block, count, greatest = writer.blocks, 0, []
+    for pairs in chunks:
+        greatest.append(pairs[(fanout - 1 - count) % fanout :: fanout, 0].copy())
+        writer.write(pairs)
+        count += len(pairs)
+    if count % fanout:
+        writer.write(np.tile(FILLER, (-count % fanout, 1)))
+        greatest.append(np.array(FILLER[:1]))
+    return np.column_stack([np.concatenate(greatest), np.arange(first_block, writer.blocks)]), count
+
+
+@kernel
+def _descend(entries: Ints, fanout: int, root: int, values: Ints, trail: Ints, found: Ints) -> None:
+    """For each value, the first leaf entry not below it, and the blocks on the way.
+
+    The blocks are not yet verified, so a target is only followed to a block between 0 and its parent.
+    """
+    for number in range(len(values)):
+        block, low = root, 0
+        for level in range(trail.shape[1]):
+            trail[number, level] = block
+            low = block * fanout
+            high = low + fanout - 1
+            while low < high:
+                middle = (low + high) >> 1
+                if entries[middle, 0] < values[number]:
+                    low = middle + 1
+                else:
+                    high = middle
+            block = min(max(entries[low, 1], 0), block)
+        found[number] = low
+
+
+class Lookup:
+    """Reads a tree. Safe to share among threads."""
+
+    def __init__(self, file: BlockFile, shape: Shape) -> None:
+        self.shape = shape
+        self._file = file
+        self._fanout = file.block_size // PAIR_BYTES
+        self._entries = file.data[: (shape.root + 1) * file.block_size].view(np.int64).reshape(-1, 2)
+        self._first = shape.first_leaf * self._fanout
+        self._stop = self._first + shape.entries
+
+    def probe(self, values: Ints) -> tuple[Ints, Ints]:
+        """Each value's first record, or -1, and the (n, height) blocks read. The caller verifies them."""
+        entries, trail = self._descend(values)
+        pairs = self._entries.take(entries, axis=0)
+        return np.where(pairs[:, 0] == values, pairs[:, 1], -1), trail
+
+    def matches(self, values: Ints) -> Iterator[tuple[Ints, Ints]]:
+        """Every match, as places in `values` and their records. A value that repeats takes more rounds."""
+        entries, trail = self._descend(values)
+        self._file.require(trail)
+        places = np.arange(len(values))
+        while True:
+            inside = entries < self._stop
+            places, entries = places[inside], entries[inside]
+            self._file.require(entries // self._fanout)
+            equal = self._entries[entries, 0] == values[places]
+            if not equal.any():
+                return
+            places, entries = places[equal], entries[equal]
+            yield places, self._entries[entries, 1]
+            entries = entries + 1
+
+    def repeated(self) -> Iterator[Ints]:
+        """The records whose value equals the one before it in the tree."""
+        for start in range(self._first, self._stop, SCAN_ENTRIES):
+            stop = min(start + SCAN_ENTRIES + 1, self._stop)
+            self._file.require(np.arange(start // self._fanout, (stop - 1) // self._fanout + 1))
+            pairs = self._entries[start:stop]
+            records = pairs[1:, 1][pairs[1:, 0] == pairs[:-1, 0]]
+            if len(records):
+                yield records
+
+    def _descend(self, values: Ints) -> tuple[Ints, Ints]:
+        trail = np.empty((len(values), self.shape.height), np.int64)
+        entries = np.empty(len(values), np.int64)
+        # The copy is always contiguous and writable, so the kernel is compiled once.
+        _descend(self._entries, self._fanout, self.shape.root, np.array(values), trail, entries)
+        return entries, trail

@@ -1,0 +1,26 @@
+"""An index as a directory that changes atomically: an LMDB catalog over immutable files.
+
+Read in this order:
+
+    folder.py       the names in the directory, and the removal of litter
+    manifest.py     what the catalog says, and its bytes
+    database.py     the LMDB file, shared by the handles of a process
+    part.py         a segment with its table and deletions
+    pending.py      rows that are in the catalog and in no segment yet
+    snapshot.py     one state of the index, and all that a query asks of it
+    commits.py      reading the latest commit, and making the next
+    store.py        a handle: its snapshot and its transactions
+    draft.py        the changes of one transaction
+    intake.py       checks incoming rows, and gives them ids and columns
+    writing.py      new files
+    create.py       building and overwriting
+    check.py        verify
+"""
+
+from engine.catalog.check import Report, verify
+from engine.catalog.create import create_index
+from engine.catalog.part import Part
+from engine.catalog.snapshot import Selection, Snapshot
+from engine.catalog.store import Store
+
+__all__ = ["Part", "Report", "Selection", "Snapshot", "Store", "create_index", "verify"]

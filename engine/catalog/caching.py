@@ -1,0 +1,38 @@
+"""Caches without locks. Two threads may compute the same value, and a fork can leave nothing held."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class lazy(Generic[Value]):
+    """As `functools.cached_property`, which on Python 3.11 takes one lock for all instances."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: Value = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
+        return value
+
+
+class RecentValues(Generic[Value]):
+    """Keeps the values that were used last."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._values: dict[Hashable, Value] = {}
+
+    def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """The value for `key`, computed if it is not kept."""
+        value = self._values.pop(key, None)
+        if value is None:
+            value = compute()
+            for old in list(self._values)[: -self._capacity]:
+                self._values.pop(old, None)
+        self._values[key] = value
+        return value

@@ -1,0 +1,127 @@
+"""Verification: every checksum, and every invariant that ties the catalog and the files together."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.attributes.blocks import Ints
+from engine.catalog import masks
+from engine.catalog.commits import read_commit, read_note
+from engine.catalog.folder import CATALOG, NOTE
+from engine.catalog.part import Part, StoredPart
+from engine.catalog.snapshot import Snapshot
+from engine.errors import CorruptIndexError
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `verify` found. Each problem is a sentence that names a file."""
+
+    problems: list[str]
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing is wrong."""
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(path: str | os.PathLike[str]) -> Report:
+    """Read all of an index's latest commit and report any damage. Writers may carry on meanwhile.
+
+    Raises
+    ------
+    FileNotFoundError
+        If the path does not exist.
+    FormatVersionError
+        If a later release wrote the index.
+    """
+    folder = Path(os.path.abspath(path))
+    problems: list[str] = []
+    try:
+        snapshot = read_commit(folder, None, problems.append).snapshot
+    except CorruptIndexError as error:
+        return Report([*problems, str(error)])
+    # A read can catch the note half written, but not every time.
+    if all(read_note(folder) is None for _ in range(3)):
+        problems.append(
+            f"{folder / NOTE} is missing or damaged. No row is lost, and the next change repairs it."
+        )
+    for part in snapshot.stored:
+        problems += part.segment.problems()
+        for file in filter(None, (part.files.table_file, part.deletions)):
+            problems += file.problems()
+    # Files can only be compared once each is known to be as it was written.
+    if not problems:
+        try:
+            problems += dict.fromkeys(_disagreements(snapshot))
+        except CorruptIndexError as error:
+            problems.append(str(error))
+    return Report(problems)
+
+
+def _disagreements(snapshot: Snapshot) -> Iterator[str]:
+    for part in snapshot.stored:
+        yield from _count_problems(snapshot, part)
+        yield from _table_problems(snapshot, part)
+    if snapshot.pending_rows:
+        name, ids = snapshot.folder / CATALOG, snapshot.pending.ids
+        if len(set(ids.tolist())) != snapshot.pending_rows:
+            yield f"{name}: a pending id occurs twice."
+        yield from _id_problems(snapshot, snapshot.pending, name, ids)
+        yield from _key_problems(snapshot, snapshot.pending, name)
+
+
+def _count_problems(snapshot: Snapshot, part: StoredPart) -> Iterator[str]:
+    name, deleted, live = snapshot.folder / part.entry.segment.name, part.deleted(), 0
+    for positions, _, ids in part.segment.chunks():
+        ids = ids[~masks.contains(deleted, positions)]
+        live += len(ids)
+        yield from _id_problems(snapshot, part, name, ids)
+    if (part.segment.rows, live, masks.count(deleted)) != (
+        part.entry.rows,
+        part.rows,
+        part.entry.rows - part.rows,
+    ):
+        yield (
+            f"{name} has {part.segment.rows} rows of which {live} are live, "
+            f"but the catalog says {part.entry.rows} and {part.rows}."
+        )
+
+
+def _id_problems(snapshot: Snapshot, part: Part, name: Path, live_ids: Ints) -> Iterator[str]:
+    if len(live_ids) and int(live_ids.max()) >= snapshot.next_id:
+        yield f"{name} holds an id that the catalog would give out again."
+    for older in snapshot.stored:
+        if older is part:
+            break
+        if older.holds(live_ids).any():
+            yield f"{name} holds an id that is also live in {older.entry.segment.name}."
+
+
+def _table_problems(snapshot: Snapshot, part: StoredPart) -> Iterator[str]:
+    table = part.table
+    if table is None:
+        if snapshot.has_keys:
+            yield f"{snapshot.folder / part.entry.segment.name} has no keys, though the index does."
+        return
+    covered = masks.empty(part.segment.positions)
+    for ids, _, _ in table.scan([]):
+        positions = part.segment.positions_of(ids)
+        masks.insert(covered, positions[positions >= 0])
+        if not table.finds(ids):
+            yield f"{table.path}: the look-up by id does not lead to the right records."
+    if not masks.count(covered) == table.rows == part.entry.rows:
+        yield f"{table.path} does not hold the same ids as {part.entry.segment.name}."
+    yield from _key_problems(snapshot, part, table.path)
+
+
+def _key_problems(snapshot: Snapshot, part: Part, name: Path) -> Iterator[str]:
+    if not snapshot.has_keys or part.table is None:
+        return
+    for ids, (keys,), _ in part.table.scan(part.table.schema.names[:1]):
+        if keys.null_count or (snapshot.find_keys(keys) != ids)[part.holds(ids)].any():
+            yield f"{name} holds a key that is missing, occurs twice or does not lead to its row."

@@ -1,0 +1,192 @@
+"""Building an index, in a new directory or in place of another index."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from engine.catalog import commits
+from engine.catalog.commits import Commit
+from engine.catalog.database import Database, create_database
+from engine.catalog.folder import (
+    CATALOG,
+    CATALOG_LOCK,
+    NOTE,
+    PERMANENT,
+    SCRATCH,
+    is_ours,
+    staging,
+    sweep,
+    unused_number,
+)
+from engine.catalog.intake import Intake, Mode
+from engine.catalog.locking import WriterLock
+from engine.catalog.manifest import Definition
+from engine.catalog.pending import Pending
+from engine.catalog.snapshot import Snapshot
+from engine.catalog.writing import FileMaker
+from engine.errors import CorruptIndexError, EngineError, FormatVersionError, IndexBusyError
+from engine.pager import files
+from engine.segment import BuildOptions
+from engine.settings import Settings
+
+if TYPE_CHECKING:
+    from engine.formats import Source
+
+
+def create_index(
+    path: str | os.PathLike[str],
+    source: Source,
+    settings: Settings,
+    options: BuildOptions,
+    *,
+    overwrite: bool = False,
+    timeout: float = 10.0,
+) -> None:
+    """Build an index from one pass over `source`, and publish it atomically.
+
+    Parameters
+    ----------
+    path
+        A new name in an existing directory, an empty directory, or with `overwrite` an index.
+    source
+        The rows. Their ids default to their row numbers.
+    settings, options
+        What is kept with the index, and what only this build uses.
+    overwrite
+        Replace an index, even a damaged one. Its readers keep their snapshots.
+    timeout
+        Seconds to wait for another writer.
+    """
+    path = Path(os.path.realpath(path))
+    definition = Definition(settings, source.layout)
+    if not path.exists():
+        _build_beside(path, source, definition, options, timeout)
+        return
+    _require_room(path, overwrite)
+    with WriterLock(path, timeout):
+        _require_room(path, overwrite)
+        with suppress(OSError, IndexBusyError), WriterLock(staging(path), 0):
+            files.remove(staging(path))
+        _build_inside(path, source, definition, options)
+
+
+def _require_room(path: Path, overwrite: bool) -> None:
+    if not path.is_dir():
+        raise FileExistsError(
+            f"{path} is a file, and is never overwritten. Choose another path for the index."
+        )
+    names = os.listdir(path)
+    if foreign := sorted(name for name in names if not is_ours(name)):
+        raise FileExistsError(
+            f"{path} holds {foreign[0]!r}, which is no part of an index, so it is never overwritten. "
+            "Choose another path, or move that away."
+        )
+    unfinished = SCRATCH in names and CATALOG not in names
+    if names and not unfinished and not overwrite:
+        raise FileExistsError(
+            f"There is an index at {path} already. Ask to overwrite it, or choose another path."
+        )
+
+
+def _build_beside(
+    path: Path, source: Source, definition: Definition, options: BuildOptions, timeout: float
+) -> None:
+    """Build under another name, so that the path appears whole or not at all."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(
+            f"Cannot build {path}: the directory {path.parent} does not exist. Create it first."
+        )
+    folder = staging(path)
+    with suppress(FileExistsError):
+        files.make_directory(folder)
+    try:
+        with WriterLock(folder, timeout):
+            published = False
+            try:
+                for name in os.listdir(folder):
+                    files.remove(folder / name)
+                _build_inside(folder, source, definition, options)
+                if path.exists():
+                    raise FileExistsError(f"{path} was created by someone else during the build.")
+                files.rename(folder, path)
+                published = True
+                files.sync_directory(path.parent)
+            finally:
+                if not published:
+                    with suppress(OSError):
+                        files.remove(folder)
+    except FileNotFoundError as error:
+        if str(error.filename) != str(folder):
+            raise
+        raise FileExistsError(f"Another writer was building {path} at the same time.") from error
+
+
+def _build_inside(folder: Path, source: Source, definition: Definition, options: BuildOptions) -> None:
+    old = _readable_commit(folder)
+    names_before = set(os.listdir(folder))
+    if old is not None:
+        sweep(folder, old.snapshot.file_names)
+    elif SCRATCH in names_before:
+        files.remove(folder / SCRATCH)
+    generation = 1 + max(old.summary.generation if old else 0, commits.read_note(folder) or 0)
+    maker = FileMaker(folder, max(unused_number(folder), old.manifest.next_file if old else 0), options)
+    try:
+        intake = Intake(Snapshot(folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
+        part, definition = maker.write_part(intake.definition, intake.rows())
+        snapshot = Snapshot(
+            folder, definition, (part,) if part else (), Pending(definition), generation, intake.next_id
+        )
+        if old is None:
+            _install_catalog(snapshot, maker)
+        else:
+            files.sync_directory(folder)
+            commits.rewrite_catalog(Database.of(folder), snapshot, maker.next_file)
+    except BaseException:
+        with suppress(OSError, EngineError):
+            _clear_up(folder, names_before)
+        raise
+    with suppress(OSError):
+        sweep(folder, snapshot.file_names)
+
+
+def _readable_commit(folder: Path) -> Commit | None:
+    try:
+        return commits.read_commit(folder)
+    except (CorruptIndexError, FormatVersionError):
+        return None
+
+
+def _install_catalog(snapshot: Snapshot, maker: FileMaker) -> None:
+    """Commit by renaming a new catalog into a directory that has none that can be used."""
+    folder = snapshot.folder
+    _, space = maker.workspace()
+    entries, _ = commits.encode_catalog(snapshot, maker.next_file)
+    create_database(space, entries)
+    with files.OutputFile(space / NOTE) as note:
+        note.write(commits.encode_note(snapshot.generation))
+        note.sync()
+    # The lock file describes the catalog that it was made for.
+    files.remove(folder / CATALOG_LOCK)
+    if not (folder / CATALOG).exists():
+        files.rename(space / NOTE, folder / NOTE)
+    files.sync_directory(folder)
+    files.rename(space / CATALOG, folder / CATALOG)
+    files.sync_directory(folder)
+    if (space / NOTE).exists():
+        files.rename(space / NOTE, folder / NOTE)
+    commits.keep_spare(folder, entries)
+
+
+def _clear_up(folder: Path, names_before: set[str]) -> None:
+    """After a failure, remove what the index that is now there does not need."""
+    commit = _readable_commit(folder)
+    if commit is None:
+        for name in PERMANENT.difference(names_before):
+            files.remove(folder / name)
+    unfinished = SCRATCH in names_before and CATALOG not in names_before
+    if commit is None and unfinished:
+        files.remove(folder / NOTE)
+    sweep(folder, commit.snapshot.file_names if commit else () if unfinished else names_before - {SCRATCH})

@@ -1,0 +1,267 @@
+"""The changes of one transaction. Nothing here is visible to others, or durable, before `commit`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from engine.attributes.blocks import Ints
+from engine.catalog import commits, masks, merging
+from engine.catalog.commits import Commit, deletion_pairs
+from engine.catalog.database import Database
+from engine.catalog.export import Rows, rows_to_merge
+from engine.catalog.folder import sweep
+from engine.catalog.intake import Intake, Mode, require_distinct
+from engine.catalog.manifest import NO_IDS, PENDING, Batch, Change, Definition
+from engine.catalog.part import Part, StoredPart
+from engine.catalog.pending import Pending
+from engine.catalog.snapshot import Selection, Snapshot
+from engine.catalog.writing import FileMaker
+from engine.errors import InvalidInputError
+from engine.pager import files
+from engine.segment import BuildOptions
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from engine.formats import Source
+
+
+class Draft:
+    """Belongs to one thread, which holds the writer's lock. Each operation runs inside `savepoint`."""
+
+    def __init__(self, base: Commit, options: BuildOptions) -> None:
+        self.thread = threading.get_ident()
+        self.snapshot = base.snapshot
+        self.maker = FileMaker(base.snapshot.folder, base.manifest.next_file, options)
+        self._base = base
+        self._changes: list[Change] | None = []
+        """What leads from the base to the snapshot, or None if the catalog is to be written afresh."""
+        self._savepoints: list[Snapshot] = []
+        self._reading_input = False
+
+    @property
+    def made_files(self) -> bool:
+        """Whether there may be anything to sync or sweep."""
+        return self.maker.next_file != self._base.manifest.next_file
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """Undo what is done inside if it raises."""
+        if self._reading_input:
+            raise InvalidInputError("The index cannot be changed by the iterable that is being added to it.")
+        self._savepoints.append(self.snapshot)
+        first_file = self.maker.next_file
+        try:
+            yield
+            if len(self._savepoints) > 1 and self.maker.next_file != first_file:
+                # A long transaction must not keep every segment that it has merged away.
+                needed = (snapshot.file_names for snapshot in (*self._savepoints, self.snapshot))
+                sweep(self.maker.folder, frozenset().union(*needed))
+        except BaseException:
+            self.snapshot, self._changes = self._savepoints[-1], None
+            raise
+        finally:
+            self._savepoints.pop()
+
+    def put(self, source: Source, mode: Mode) -> Ints:
+        """Add or upsert a source's rows, and return their ids."""
+        self._reading_input = True
+        try:
+            intake = Intake(self.snapshot, source, mode)
+            definition = self._with_open_scales(intake.definition)
+            batch, overflow = _take_small(intake.rows(), definition)
+            part = None
+            if overflow is not None:
+                part, definition = self.maker.write_part(definition, overflow)
+        finally:
+            self._reading_input = False
+        if not intake.ids:
+            return NO_IDS.copy()
+        ids = np.concatenate(intake.ids)
+        if mode is Mode.UPSERT:
+            self._remove(ids)
+        pending = self.snapshot.pending
+        if definition is not self.snapshot.definition:
+            pending = Pending(definition).extended(pending.packed(definition))
+        pending = pending.extended(batch)
+        if definition.settings.metric == "seuclidean" and definition.settings.scales is None:
+            definition = replace(definition, settings=replace(definition.settings, scales=_scales(pending)))
+            pending = Pending(definition).extended(pending.packed(definition))
+        self._advance([*self.snapshot.stored, *filter(None, [part])], pending, definition, intake.next_id)
+        self._log(Change(added=batch))
+        self._settle()
+        return ids
+
+    def delete(self, ids: Ints) -> int:
+        """Delete those of these ids that exist, and return how many did."""
+        before = self.snapshot.rows
+        self._remove(np.unique(ids))
+        self._settle()
+        return before - self.snapshot.rows
+
+    def delete_selected(self, selection: Selection) -> int:
+        """Delete a selection of the current snapshot, and return how many rows it had."""
+        snapshot = self.snapshot
+        if not any(selection.counts):
+            return 0
+        stored, pending = {part.entry.number: part for part in snapshot.stored}, snapshot.pending
+        for part, mask, count in zip(snapshot.parts, selection.masks, selection.counts, strict=True):
+            if isinstance(part, StoredPart) and count == part.rows:
+                del stored[part.entry.number]
+            elif isinstance(part, StoredPart) and count:
+                assert mask is not None
+                if count > merging.MAX_RECENT_DELETIONS:
+                    stored[part.entry.number] = self.maker.write_deletions(part, part.deleted() | mask)
+                else:
+                    stored[part.entry.number] = self._without(part, masks.members(mask))
+            elif count:
+                ids = pending.ids if mask is None else part.segment.ids_at(masks.members(mask))
+                pending = pending.without(ids)
+                self._log(Change(deletion_pairs(PENDING, ids)))
+        self._advance(list(stored.values()), pending)
+        self._settle()
+        return sum(selection.counts)
+
+    def compact(self) -> None:
+        """Rewrite the index as one segment, unless it is one already."""
+        snapshot = self.snapshot
+        if len(snapshot.stored) > 1 or snapshot.pending_rows or snapshot.deleted_rows:
+            self._merge(snapshot.parts)
+
+    def commit(self, database: Database) -> Commit:
+        """Make the snapshot durable and visible."""
+        base, snapshot, changes = self._base, self.snapshot, self._changes
+        if snapshot is base.snapshot:
+            return base
+        if self.made_files:
+            files.sync_directory(snapshot.folder)
+        if (
+            changes is not None
+            and base.summary.changes + len(changes) <= commits.MAX_CHANGES
+            and snapshot.definition is base.snapshot.definition
+            and tuple(part.entry for part in snapshot.stored) == base.manifest.segments
+        ):
+            return commits.append_changes(database, base, snapshot, changes)
+        return commits.rewrite_catalog(database, snapshot, self.maker.next_file)
+
+    def _with_open_scales(self, definition: Definition) -> Definition:
+        """Scales that this transaction gave to an empty index are taken anew until it has a segment."""
+        if definition.settings.scales is None or self._base.snapshot.settings.scales or self.snapshot.stored:
+            return definition
+        return replace(definition, settings=replace(definition.settings, scales=None))
+
+    def _advance(
+        self,
+        stored: Sequence[StoredPart],
+        pending: Pending,
+        definition: Definition | None = None,
+        next_id: int = 0,
+    ) -> None:
+        old = self.snapshot
+        self.snapshot = Snapshot(
+            old.folder,
+            definition or old.definition,
+            tuple(part for part in stored if part.rows),
+            pending,
+            self._base.summary.generation + 1,
+            max(next_id, old.next_id),
+        )
+
+    def _log(self, change: Change) -> None:
+        if self._changes is not None:
+            self._changes.append(change)
+            if len(self._changes) > commits.MAX_CHANGES:
+                self._changes = None
+
+    def _remove(self, ids: Ints) -> None:
+        """Delete those of these distinct ids that exist."""
+        snapshot = self.snapshot
+        stored = []
+        for part in snapshot.stored:
+            positions = part.positions_of(ids)
+            stored.append(self._without(part, positions[positions >= 0]))
+        if len(held := ids[snapshot.pending.holds(ids)]):
+            self._log(Change(deletion_pairs(PENDING, held)))
+        if len(held) or tuple(stored) != snapshot.stored:
+            self._advance(stored, snapshot.pending.without(held))
+
+    def _without(self, part: StoredPart, positions: Ints) -> StoredPart:
+        if not len(positions):
+            return part
+        part = part.without(positions)
+        if part.rows and len(part.recent) > merging.MAX_RECENT_DELETIONS:
+            return self.maker.write_deletions(part, part.deleted())
+        self._log(Change(deletion_pairs(part.entry.number, positions)))
+        return part
+
+    def _settle(self) -> None:
+        """Keep the catalog small, the segments few, and their deleted share low."""
+        pending = self.snapshot.pending
+        if not merging.fits_in_catalog(len(pending.slots), pending.bytes) and 2 * pending.rows < len(
+            pending.slots
+        ):
+            # Mostly rows that were replaced: dropping them makes room without a segment.
+            definition = self.snapshot.definition
+            self._advance(self.snapshot.stored, Pending(definition).extended(pending.packed(definition)))
+            self._changes = None
+        while parts := merging.plan_merge(self.snapshot.stored, self.snapshot.pending):
+            self._merge(parts)
+
+    def _merge(self, parts: Sequence[Part]) -> None:
+        snapshot = self.snapshot
+        merged, _ = self.maker.write_part(snapshot.definition, rows_to_merge(snapshot.definition, parts))
+        assert merged is not None
+        stored = [part for part in snapshot.stored if part not in parts]
+        self._advance(
+            [*stored, merged], Pending(snapshot.definition) if snapshot.pending in parts else snapshot.pending
+        )
+        self._changes = None
+
+
+def _take_small(rows: Iterator[Rows], definition: Definition) -> tuple[Batch | None, Iterator[Rows] | None]:
+    """All the rows as one batch if they fit in the catalog, or else all of them still to be read."""
+    taken: list[Rows] = []
+    count = size = 0
+    for ids, vectors, columns in rows:
+        assert vectors is not None
+        count += len(ids)
+        size += vectors.nbytes + (0 if columns is None else columns.nbytes)
+        if not merging.fits_in_catalog(count, size):
+            return None, chain(taken, [Rows(ids, vectors, columns)], rows)
+        # The caller may fill its arrays anew for the next chunk, or after the call.
+        taken.append(Rows(ids, vectors.copy(), None if columns is None else _detached(columns)))
+    if not taken:
+        return None, None
+    ids, vectors, columns = taken[0]
+    if len(taken) > 1:
+        ids, vectors = (
+            np.concatenate([piece.ids for piece in taken]),
+            np.concatenate([piece[1] for piece in taken]),
+        )
+        if definition.schema:
+            from engine.attributes.schema import concatenate
+
+            columns = concatenate([piece.columns for piece in taken])
+    require_distinct(Rows(ids, vectors, columns), definition.has_keys)
+    assert vectors is not None
+    return Batch(ids, vectors, b"" if columns is None else columns.serialize().to_pybytes()), None
+
+
+def _detached(columns: pa.RecordBatch) -> pa.RecordBatch:
+    import pyarrow as pa
+
+    return pa.ipc.read_record_batch(columns.serialize(), columns.schema)
+
+
+def _scales(pending: Pending) -> tuple[float, ...]:
+    """Each column's population deviation, or 1 where it is constant."""
+    vectors = pending.vectors.astype(np.float64)
+    deviations = (vectors - vectors[0]).std(axis=0)
+    return tuple(np.where(deviations > 0, deviations, 1.0).tolist())

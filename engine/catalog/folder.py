@@ -1,0 +1,59 @@
+"""The names in an index's directory. No other module spells them."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from engine.errors import NotAnIndexError
+from engine.pager import files
+
+CATALOG = "catalog.mdb"
+CATALOG_LOCK = "catalog.mdb-lock"
+NOTE = "catalog.generation"
+SPARE = "catalog.spare"
+SCRATCH = "nearpage-scratch"
+PERMANENT = frozenset({CATALOG, CATALOG_LOCK, NOTE, SPARE})
+
+_NUMBERED = re.compile(r"([0-9]{6,})\.(segment|table|deleted)")
+
+
+def numbered(number: int, kind: str) -> str:
+    """The name of an immutable file."""
+    return f"{number:06d}.{kind}"
+
+
+def is_ours(name: str) -> bool:
+    """Whether an index could have put this name in its directory."""
+    return name in PERMANENT or name == SCRATCH or _NUMBERED.fullmatch(name) is not None
+
+
+def unused_number(folder: Path) -> int:
+    """A number above those of all files in the directory."""
+    return 1 + max(
+        (int(found[1]) for found in map(_NUMBERED.fullmatch, os.listdir(folder)) if found), default=0
+    )
+
+
+def staging(path: Path) -> Path:
+    """Where an index is built when its path does not exist yet."""
+    return path.with_name(f".{path.name}.nearpage-new")
+
+
+def require_index(path: Path) -> None:
+    """Raise unless the path is a directory with a catalog."""
+    if (path / CATALOG).is_file():
+        return
+    if not path.exists():
+        raise FileNotFoundError(f"There is no index at {path}: the path does not exist.")
+    if not path.is_dir():
+        raise NotAnIndexError(f"{path} is a file, and an index is a directory. Build one from it first.")
+    raise NotAnIndexError(f"{path} is not an index, or has lost its catalog: it holds no {CATALOG}.")
+
+
+def sweep(folder: Path, keep: Collection[str]) -> None:
+    """Remove scratch space and every numbered file but `keep`. Needs the writer's lock."""
+    litter = [name for name in os.listdir(folder) if name not in keep and name not in PERMANENT]
+    # Scratch sorts last. While it is there, a directory without a catalog is known for an unfinished build.
+    for name in sorted(filter(is_ours, litter)):
+        files.remove(folder / name)

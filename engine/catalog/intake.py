@@ -1,0 +1,166 @@
+"""Checks incoming rows against an index, and gives them their ids and columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import Enum, auto
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from engine.attributes.blocks import Ints
+from engine.catalog.export import Rows
+from engine.catalog.manifest import Definition
+from engine.catalog.snapshot import Snapshot
+from engine.errors import InvalidInputError
+from engine.metrics import check_rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from engine.formats import Chunk, Source
+
+ID_LIMIT = 1 << 63
+
+
+class Mode(Enum):
+    """What becomes of a row."""
+
+    BUILD = auto()
+    """Its id defaults to its row number."""
+    ADD = auto()
+    """Its id and key must be new."""
+    UPSERT = auto()
+    """It replaces the row with its id or, without ids, its key."""
+
+
+class Intake:
+    """One pass over a source. Ids and keys that repeat within it are left to whoever stores the rows."""
+
+    def __init__(self, snapshot: Snapshot, source: Source, mode: Mode) -> None:
+        settings = snapshot.settings
+        if source.dimensions != settings.dimensions or source.dtype != settings.dtype:
+            raise InvalidInputError(
+                f"The index holds rows of {settings.dimensions} {settings.dtype} values, "
+                f"and these have {source.dimensions} {source.dtype} values."
+            )
+        self._snapshot = snapshot
+        self._mode = mode
+        self.next_id = snapshot.next_id
+        self.ids: list[Ints] = []
+        """Of the rows so far, unless building."""
+        chunks = source.chunks()
+        first = next(chunks)
+        self.definition = self._definition_for(first)
+        self._chunks = chain([first], chunks)
+
+    def rows(self) -> Iterator[Rows]:
+        """The rows, in chunks that are not empty and may be views of the caller's arrays."""
+        for chunk in self._chunks:
+            if not len(chunk.vectors):
+                continue
+            check_rows(chunk.vectors, self.definition.settings.metric, chunk.row_numbers)
+            keys = None if chunk.keys is None else _plain_keys(chunk.keys)
+            ids, existing = self._identify(chunk, keys)
+            self.next_id = max(self.next_id, int(ids.max()) + 1)
+            if self._mode is not Mode.BUILD:
+                self.ids.append(ids)
+            yield Rows(
+                ids, chunk.vectors, self._columns(chunk, keys, existing) if self.definition.schema else None
+            )
+
+    def _definition_for(self, chunk: Chunk) -> Definition:
+        """The index's definition, with any columns that these rows bring."""
+        old = self._snapshot.definition
+        if self._mode is Mode.UPSERT and chunk.ids is None and chunk.keys is None:
+            raise InvalidInputError("upsert needs ids= or keys= to tell which rows to replace.")
+        if chunk.keys is not None and not old.has_keys and self._snapshot.rows:
+            raise InvalidInputError(
+                "This index's rows have no keys. Leave keys out, or rebuild it with keys=."
+            )
+        if chunk.keys is None and chunk.attributes is None:
+            return old
+        from engine.attributes.schema import decode, encode, widen
+
+        has_keys, known = old.has_keys or chunk.keys is not None, decode(old.schema)
+        schema = widen(
+            known, old.has_keys, has_keys, None if chunk.attributes is None else chunk.attributes.schema
+        )
+        if schema.equals(known):
+            return old
+        return replace(
+            old, has_keys=has_keys, attribute_names=tuple(schema.names[has_keys:]), schema=encode(schema)
+        )
+
+    def _identify(self, chunk: Chunk, keys: pa.Array | None) -> tuple[Ints, Ints | None]:
+        """The rows' ids and, in an upsert, the same with -1 for the new ones."""
+        snapshot, count = self._snapshot, len(chunk.vectors)
+        if self._mode is Mode.BUILD:
+            return chunk.row_numbers if chunk.ids is None else chunk.ids, None
+        owners = snapshot.find_keys(keys) if keys is not None and snapshot.has_keys else np.full(count, -1)
+        if chunk.ids is None:
+            held = owners >= 0
+            ids = owners.copy()
+            ids[~held] = self._new_ids(count - int(held.sum()))
+        else:
+            ids = np.array(chunk.ids)
+            held = snapshot.holds(ids)
+        if keys is None and snapshot.has_keys and (self._mode is Mode.ADD or not held.all()):
+            raise InvalidInputError("Every row of this index has a key, so new rows need keys= too.")
+        if keys is not None:
+            taken = (owners >= 0) & ((owners != ids) | (self._mode is Mode.ADD))
+            if taken.any():
+                place = int(taken.argmax())
+                raise InvalidInputError(
+                    f"Row {chunk.row_numbers[place]}: the key {keys[place].as_py()!r} belongs to id "
+                    f"{owners[place]}. Use upsert with keys= alone to replace that row."
+                )
+        if self._mode is Mode.UPSERT:
+            return ids, np.where(held, ids, -1)
+        if held.any():
+            place = int(held.argmax())
+            raise InvalidInputError(
+                f"Row {chunk.row_numbers[place]}: the id {ids[place]} exists. Use upsert to replace it."
+            )
+        return ids, None
+
+    def _new_ids(self, count: int) -> Ints:
+        if count and self.next_id + count > ID_LIMIT:
+            raise InvalidInputError(
+                "Automatic ids follow the greatest id ever used, and none is left. Pass ids=."
+            )
+        return np.arange(count) + min(self.next_id, ID_LIMIT - 1)
+
+    def _columns(self, chunk: Chunk, keys: pa.Array | None, existing: Ints | None) -> pa.RecordBatch:
+        from engine.attributes.schema import assemble, conform, decode
+
+        schema, count, old = decode(self.definition.schema), len(chunk.vectors), None
+        given = (keys is not None) + (0 if chunk.attributes is None else chunk.attributes.num_columns)
+        if existing is not None and given < len(schema) and self._snapshot.definition.schema:
+            old = conform(self._snapshot.columns(existing), schema, count)
+        return assemble(schema, count, keys, chunk.attributes, old)
+
+
+def require_distinct(rows: Rows, has_keys: bool) -> None:
+    """Refuse an id or key that repeats among rows bound for the catalog."""
+    if len(rows.ids) < 2:
+        return
+    if has_keys and rows.columns is not None:
+        from engine.attributes.writer import repeated_key_error
+
+        seen: set[str] = set()
+        for key in rows.columns.column(0).to_pylist():
+            if key in seen:
+                raise repeated_key_error(key)
+            seen.add(key)
+    ordered = np.sort(rows.ids)
+    if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise InvalidInputError(f"The id {repeats[0]} is given to more than one row. Ids must be unique.")
+
+
+def _plain_keys(keys: pa.Array) -> pa.Array:
+    import pyarrow as pa
+
+    return keys if keys.type == pa.string() else keys.cast(pa.string())

@@ -1,0 +1,163 @@
+"""What the catalog says, and its bytes.
+
+The *manifest* lists the index's files. A *change* is a step taken since it was written: some rows
+deleted, then some added. The *summary* vouches for both.
+"""
+
+import json
+import struct
+import zlib
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.attributes.blocks import Ints
+from engine.settings import Settings
+
+PENDING = 0
+"""In a change, stands for the pending rows where a segment's number is expected."""
+
+NO_IDS: Ints = np.empty(0, np.int64)
+
+_CHECKSUM = struct.Struct("<I")
+_SUMMARY = struct.Struct("<QQQI")
+_CHANGE = struct.Struct("<QQ")
+
+
+def seal(payload: bytes) -> bytes:
+    """The payload behind its CRC-32."""
+    return _CHECKSUM.pack(zlib.crc32(payload)) + payload
+
+
+def unseal(sealed: bytes | None) -> bytes | None:
+    """The payload, or None if it is missing or damaged."""
+    if sealed is None or len(sealed) <= _CHECKSUM.size:
+        return None
+    payload = sealed[_CHECKSUM.size :]
+    return payload if sealed.startswith(_CHECKSUM.pack(zlib.crc32(payload))) else None
+
+
+class FileEntry(NamedTuple):
+    """An immutable file."""
+
+    name: str
+    bytes: int
+    checksum: int
+
+
+class SegmentEntry(NamedTuple):
+    """A segment and the files that go with it. `rows` counts deleted rows too."""
+
+    number: int
+    rows: int
+    clustering: str
+    segment: FileEntry
+    table: FileEntry | None = None
+    deletions: FileEntry | None = None
+    deleted: int = 0
+
+    @property
+    def files(self) -> list[FileEntry]:
+        """Those that it has."""
+        return [file for file in (self.segment, self.table, self.deletions) if file]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What all of an index's rows have in common."""
+
+    settings: Settings
+    layout: dict[str, Any] | None = None
+    has_keys: bool = False
+    attribute_names: tuple[str, ...] = ()
+    schema: str = ""
+    """Of the key and attributes, encoded, so that opening needs no pyarrow. Empty if there are neither."""
+
+
+class Manifest(NamedTuple):
+    """The files of an index, and the number that the next will take."""
+
+    definition: Definition
+    segments: tuple[SegmentEntry, ...]
+    next_file: int
+
+    def encode(self) -> bytes:
+        """As JSON."""
+        segments = [entry._asdict() for entry in self.segments]
+        return json.dumps(
+            {**asdict(self.definition), "segments": segments, "next_file": self.next_file}
+        ).encode()
+
+    @classmethod
+    def decode(cls, payload: bytes) -> Self:
+        """The reverse of `encode`."""
+        fields = json.loads(payload)
+        scales = fields["settings"]["scales"]
+        settings = Settings(**fields["settings"] | {"scales": None if scales is None else tuple(scales)})
+        names = tuple(fields["attribute_names"])
+        definition = Definition(settings, fields["layout"], fields["has_keys"], names, fields["schema"])
+        for entry in fields["segments"]:
+            entry.update(
+                {kind: FileEntry(*entry[kind]) for kind in ("segment", "table", "deletions") if entry[kind]}
+            )
+        return cls(
+            definition, tuple(SegmentEntry(**entry) for entry in fields["segments"]), fields["next_file"]
+        )
+
+
+class Batch(NamedTuple):
+    """Pending rows. `columns` is an Arrow record batch in the definition's schema, or empty."""
+
+    ids: Ints
+    vectors: NDArray[Any]
+    columns: bytes
+
+
+class Change(NamedTuple):
+    """`deleted` has rows of (segment number, position) or (`PENDING`, id)."""
+
+    deleted: Ints = NO_IDS.reshape(0, 2)
+    added: Batch | None = None
+
+    def encode(self) -> bytes:
+        """Two counts, and then the arrays."""
+        pieces = [
+            _CHANGE.pack(len(self.deleted), len(self.added.ids) if self.added else 0),
+            self.deleted.tobytes(),
+        ]
+        if self.added:
+            pieces += [self.added.ids.tobytes(), self.added.vectors.tobytes(), self.added.columns]
+        return b"".join(pieces)
+
+    @classmethod
+    def decode(cls, payload: bytes, settings: Settings) -> Self:
+        """The reverse of `encode`."""
+        deletions, rows = _CHANGE.unpack_from(payload)
+        integers = np.frombuffer(payload, "<i8", 2 * deletions + rows, _CHANGE.size)
+        deleted = integers[: 2 * deletions].reshape(-1, 2)
+        if not rows:
+            return cls(deleted)
+        start = _CHANGE.size + integers.nbytes
+        vectors = np.frombuffer(payload, settings.dtype, rows * settings.dimensions, start).reshape(rows, -1)
+        return cls(deleted, Batch(integers[2 * deletions :], vectors, payload[start + vectors.nbytes :]))
+
+
+class Summary(NamedTuple):
+    """Written by every commit. `digest` is a running CRC-32 of the manifest and the changes."""
+
+    generation: int
+    next_id: int
+    changes: int
+    digest: int
+
+    def encode(self) -> bytes:
+        """Sealed, since nothing else vouches for it."""
+        return seal(_SUMMARY.pack(*self))
+
+    @classmethod
+    def decode(cls, sealed: bytes | None) -> Self | None:
+        """None if it is missing or damaged."""
+        payload = unseal(sealed)
+        return cls(*_SUMMARY.unpack(payload)) if payload and len(payload) == _SUMMARY.size else None

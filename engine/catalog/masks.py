@@ -1,0 +1,35 @@
+"""Sets of positions as packed bits, least significant first. None stands for every position."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.attributes.blocks import Ints
+
+Mask = NDArray[np.uint8]
+
+
+def empty(positions: int) -> Mask:
+    """No position of so many."""
+    return np.zeros((positions + 7) // 8, np.uint8)
+
+
+def insert(mask: Mask, positions: Ints) -> None:
+    """Set bits in place."""
+    np.bitwise_or.at(mask, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
+
+
+def contains(mask: Mask, positions: Ints) -> NDArray[np.bool_]:
+    """Whether each position's bit is set."""
+    return np.asarray(mask[positions >> 3] >> (positions & 7) & 1, np.bool_)
+
+
+def count(mask: Mask) -> int:
+    """How many bits are set."""
+    return int(np.bitwise_count(mask).sum())
+
+
+def members(mask: Mask) -> Ints:
+    """The positions whose bits are set, ascending."""
+    places = np.flatnonzero(mask)
+    bits = np.flatnonzero(np.unpackbits(mask[places], bitorder="little"))
+    return np.asarray(places[bits >> 3] * 8 + (bits & 7))

@@ -1,0 +1,116 @@
+"""Rows that are committed to the catalog but in no segment yet. Queries scan them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.attributes.blocks import Ints
+from engine.attributes.lookup import places_in
+from engine.catalog.caching import lazy
+from engine.catalog.manifest import NO_IDS, Batch, Definition
+from engine.catalog.part import Part
+from engine.segment import Segment
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from engine.attributes.table import MemoryTable
+
+REMOVED = -1
+
+
+class Pending(Part):
+    """Batches in order of arrival. A row that is deleted keeps its slot, with the id `REMOVED`.
+
+    Adding a batch copies no earlier row. They are put together when a query first needs them.
+    """
+
+    def __init__(self, definition: Definition) -> None:
+        self.rows = 0
+        self.bytes = 0
+        self.slots: Ints = NO_IDS
+        self._definition = definition
+        self._batches: tuple[Batch, ...] = ()
+        # The columns of the first so many batches. Successors inherit it, and decode only the rest.
+        self._decoded: tuple[int, list[pa.RecordBatch]] = (0, [])
+
+    def extended(self, batch: Batch | None) -> Pending:
+        """With these rows too."""
+        if batch is None:
+            return self
+        pending = self._successor(np.concatenate([self.slots, batch.ids]), self.rows + len(batch.ids))
+        pending._batches += (batch,)
+        pending.bytes += batch.vectors.nbytes + len(batch.columns)
+        return pending
+
+    def without(self, ids: Ints) -> Pending:
+        """Without these distinct, live rows."""
+        if not len(ids):
+            return self
+        slots = self.slots.copy()
+        slots[places_in(slots, ids)] = REMOVED
+        return self._successor(slots, self.rows - len(ids))
+
+    def packed(self, definition: Definition) -> Batch | None:
+        """The live rows as one batch, for this definition or a later one."""
+        if not self.rows:
+            return None
+        columns = b""
+        if definition.schema:
+            from engine.attributes.schema import conform, decode
+
+            held = self.table.batch if self.table else None
+            columns = conform(held, decode(definition.schema), self.rows).serialize().to_pybytes()
+        return Batch(self.ids, self.vectors, columns)
+
+    def holds(self, ids: Ints) -> NDArray[np.bool_]:
+        return np.asarray((places_in(self.slots, ids) >= 0) & (ids != REMOVED))
+
+    @property
+    def live(self) -> None:
+        return None
+
+    @lazy
+    def ids(self) -> Ints:
+        """Of the live rows."""
+        return self.slots.compress(self.slots != REMOVED)
+
+    @property
+    def vectors(self) -> NDArray[Any]:
+        """A copy of the live rows, of which there must be some."""
+        vectors = np.concatenate([batch.vectors for batch in self._batches])
+        return vectors if self.rows == len(vectors) else vectors[self.slots != REMOVED]
+
+    @lazy
+    def segment(self) -> Segment:
+        return Segment.of_rows(self.vectors, self.ids, self._definition.settings)
+
+    @lazy
+    def table(self) -> MemoryTable | None:
+        if not self._definition.schema:
+            return None
+        import pyarrow as pa
+
+        from engine.attributes.records import arrow_integers
+        from engine.attributes.schema import concatenate, decode
+        from engine.attributes.table import MemoryTable
+
+        schema = decode(self._definition.schema)
+        done, decoded = self._decoded
+        rest = [
+            pa.ipc.read_record_batch(pa.py_buffer(batch.columns), schema) for batch in self._batches[done:]
+        ]
+        columns = concatenate(decoded + rest)
+        self._decoded = (len(self._batches), [columns])
+        if self.rows < len(self.slots):
+            columns = columns.take(arrow_integers(np.flatnonzero(self.slots != REMOVED)))
+        return MemoryTable(self.ids, columns)
+
+    def _successor(self, slots: Ints, rows: int) -> Pending:
+        pending = Pending(self._definition)
+        pending.slots, pending.rows, pending.bytes = slots, rows, self.bytes
+        pending._batches, pending._decoded = self._batches, self._decoded
+        return pending

@@ -1,0 +1,211 @@
+"""A handle on an index: the snapshot that it reads, and its transactions."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from engine.attributes.blocks import Ints
+from engine.catalog.arguments import as_ids, as_keys
+from engine.catalog.commits import Commit, is_latest, read_commit
+from engine.catalog.database import Database
+from engine.catalog.draft import Draft
+from engine.catalog.folder import sweep
+from engine.catalog.intake import Mode
+from engine.catalog.locking import WriterLock
+from engine.catalog.part import OnDamage
+from engine.catalog.snapshot import Snapshot
+from engine.errors import ClosedIndexError, EngineError, InvalidInputError, ReadOnlyIndexError
+from engine.segment import BuildOptions
+
+if TYPE_CHECKING:
+    from engine.formats import Source
+
+
+class Store:
+    """Safe to share among threads, and to use after a fork.
+
+    Parameters
+    ----------
+    path
+        The index's directory.
+    writable
+        Allow changes. The index is locked only while one is being made.
+    memory
+        Bytes that writing or merging a segment may use.
+    timeout
+        Seconds to wait for another writer.
+    on_damage
+        For salvage: told of each file that cannot be opened, whose contents are then left out.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        writable: bool = False,
+        memory: int = 1 << 30,
+        timeout: float = 10.0,
+        on_damage: OnDamage | None = None,
+    ) -> None:
+        if writable and on_damage is not None:
+            raise InvalidInputError(
+                "An index opened for salvage cannot be changed. Export it and build anew."
+            )
+        if not timeout >= 0:
+            raise InvalidInputError(f"timeout must be a number of seconds from 0 up, not {timeout}.")
+        self.path = Path(os.path.abspath(path))
+        self.writable = writable
+        self._options = BuildOptions(memory=memory)
+        self._timeout = timeout
+        self._on_damage = on_damage
+        self._commit: Commit | None = read_commit(self.path, None, on_damage)
+        if writable and not os.access(self.path, os.W_OK):
+            raise PermissionError(f"{self.path} is read-only. Open it without writable=True.")
+        self._commit_lock = threading.Lock()
+        """Keeps a slow refresh from replacing a later commit, or reopening a closed handle."""
+        self._draft: Draft | None = None
+        self._database: Database | None = None
+        _stores.add(self)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The commit last read or made, or the calling thread's own transaction."""
+        commit = self._commit
+        if commit is None:
+            raise self._closed()
+        draft = self._draft
+        if draft is not None and draft.thread == threading.get_ident():
+            return draft.snapshot
+        return commit.snapshot
+
+    def refresh(self) -> None:
+        """Move to the latest commit."""
+        self._refresh()
+
+    def close(self) -> None:
+        """Let go of the files. A transaction that is still open will not commit."""
+        with self._commit_lock:
+            self._commit = self._database = None
+
+    def add(self, source: Source) -> Ints:
+        """Add rows whose ids and keys are new, and return their ids."""
+        with self._drafting() as draft:
+            return draft.put(source, Mode.ADD)
+
+    def upsert(self, source: Source) -> Ints:
+        """Add or replace rows by id or key, keeping attributes that are not given, and return their ids."""
+        with self._drafting() as draft:
+            return draft.put(source, Mode.UPSERT)
+
+    def delete(self, ids: Any = None, keys: Any = None, where: str | None = None) -> int:
+        """Delete rows by one of id, key or condition, and return how many there were."""
+        if (ids is not None) + (keys is not None) + (where is not None) != 1:
+            raise InvalidInputError("delete takes exactly one of ids, keys= and where=.")
+        with self._drafting() as draft:
+            snapshot = draft.snapshot
+            if where is not None:
+                return draft.delete_selected(snapshot.select(where))
+            if keys is None:
+                return draft.delete(as_ids(ids))
+            keys = as_keys(keys)
+            return draft.delete(snapshot.find_keys(keys)) if snapshot.rows else 0
+
+    def compact(self, progress: Callable[[str, int, int | None], None] | None = None) -> None:
+        """Rewrite the index as one segment, without its deleted rows."""
+        with self._drafting() as draft:
+            draft.maker.options = replace(self._options, progress=progress)
+            try:
+                draft.compact()
+            finally:
+                draft.maker.options = self._options
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit the calling thread's changes together, or none if the block raises. These nest."""
+        with self._drafting():
+            yield
+
+    @contextmanager
+    def _drafting(self) -> Iterator[Draft]:
+        if self._commit is None:
+            raise self._closed()
+        if not self.writable:
+            raise ReadOnlyIndexError(f"This handle only reads. Open {self.path} with writable=True.")
+        draft = self._draft
+        if draft is not None and draft.thread == threading.get_ident():
+            with draft.savepoint():
+                yield draft
+            return
+        with WriterLock(self.path, self._timeout) as lock:
+            database, base = self._catch_up()
+            sweep(self.path, base.snapshot.file_names)
+            draft = Draft(base, self._options)
+            try:
+                self._draft = draft
+                with draft.savepoint():
+                    yield draft
+                if not lock.held:
+                    raise EngineError("A transaction cannot be committed by a process forked inside it.")
+                self._publish(draft, database, base)
+            except BaseException:
+                if lock.held:
+                    self._recover()
+                raise
+            finally:
+                self._draft = None
+
+    def _catch_up(self) -> tuple[Database, Commit]:
+        """The latest commit, for the holder of the writer's lock."""
+        commit = self._commit
+        with suppress(FileNotFoundError):
+            database = self._database = Database.of(self.path)
+            if commit is not None and is_latest(database, commit):
+                return database, commit
+        commit = self._refresh()
+        return Database.of(self.path), commit
+
+    def _publish(self, draft: Draft, database: Database, base: Commit) -> None:
+        with self._commit_lock:
+            if self._commit is None:
+                raise self._closed()
+            commit = self._commit = draft.commit(database)
+        if draft.made_files or commit.manifest is not base.manifest:
+            # The commit stands. Whatever is left behind, the next write removes.
+            with suppress(OSError):
+                sweep(self.path, commit.snapshot.file_names)
+
+    def _recover(self) -> None:
+        """A commit that raised may have taken effect, so only the catalog can say which files are litter."""
+        with suppress(OSError, EngineError):
+            commit = read_commit(self.path) if self._commit is None else self._catch_up()[1]
+            sweep(self.path, commit.snapshot.file_names)
+
+    def _refresh(self) -> Commit:
+        with self._commit_lock:
+            if self._commit is None:
+                raise self._closed()
+            self._commit = read_commit(self.path, self._commit, self._on_damage)
+            return self._commit
+
+    def _closed(self) -> ClosedIndexError:
+        return ClosedIndexError(f"This handle is closed. Open {self.path} again.")
+
+
+_stores: WeakSet[Store] = WeakSet()
+
+
+def _reset_in_child() -> None:
+    """Transactions and locks belong to the parent's threads."""
+    for store in _stores:
+        store._commit_lock = threading.Lock()
+        store._draft = None
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
