@@ -4,14 +4,18 @@ Read in this order:
 
     folder.py       the names in the directory, and the removal of litter
     manifest.py     what the catalog says, and its bytes
+    entries.py      the same as LMDB entries; the note and the spare copy
     database.py     the LMDB file, shared by the handles of a process
     part.py         a segment with its table and deletions
     pending.py      rows that are in the catalog and in no segment yet
     snapshot.py     one state of the index, and all that a query asks of it
+    mapping.py      opens the files that a manifest names
     commits.py      reading the latest commit, and making the next
     store.py        a handle: its snapshot and its transactions
     draft.py        the changes of one transaction
     intake.py       checks incoming rows, and gives them ids and columns
+    merging.py      when segments are made and merged
+    export.py       reads every live row
     writing.py      new files
     create.py       building and overwriting
     check.py        verify

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from engine.attributes.blocks import Ints
 from engine.catalog import masks
-from engine.catalog.commits import read_commit, read_note
+from engine.catalog.commits import read_commit
+from engine.catalog.entries import read_note
 from engine.catalog.folder import CATALOG, NOTE
 from engine.catalog.part import Part, StoredPart
 from engine.catalog.snapshot import Snapshot

@@ -7,44 +7,26 @@ Invariants:
 3. The note is written after the commit, so a catalog that is older than the note is damaged.
 """
 
-import struct
-import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from engine.attributes.blocks import BlockFile
+from engine.catalog import entries
 from engine.catalog.database import Database
-from engine.catalog.folder import CATALOG, NOTE, SPARE, require_index
-from engine.catalog.manifest import (
-    NO_IDS,
-    PENDING,
-    Change,
-    FileEntry,
-    Manifest,
-    SegmentEntry,
-    Summary,
-    seal,
-    unseal,
-)
-from engine.catalog.part import OnDamage, SegmentFiles, StoredPart
+from engine.catalog.entries import Contents, Entries
+from engine.catalog.folder import CATALOG, require_index
+from engine.catalog.manifest import PENDING, Change, Manifest, Summary
+from engine.catalog.mapping import open_part
+from engine.catalog.part import OnDamage
 from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Snapshot
-from engine.errors import CorruptIndexError, FormatVersionError
-from engine.pager import files
-from engine.segment import Segment
-from engine.settings import FORMAT_VERSION, Settings
+from engine.errors import CorruptIndexError
 
-# The summary sorts after the last change, so that a small commit rewrites one leaf of the catalog.
-FORMAT_KEY, MANIFEST_KEY, CHANGE_PREFIX, SUMMARY_KEY = b"format", b"manifest", b"step", b"summary"
 # Opening replays the changes one by one, so beyond this many they are folded into one.
 MAX_CHANGES = 256
 MAX_ATTEMPTS = 100
-
-_NUMBER = struct.Struct("<Q")
 
 
 class Commit(NamedTuple):
@@ -60,217 +42,97 @@ def read_commit(folder: Path, previous: Commit | None = None, on_damage: OnDamag
 
     With `on_damage`, whatever cannot be opened is described to it and left out.
     """
-    # A failure counts as damage once it repeats with no writer having moved in between.
-    failed_at = None
-    for _ in range(MAX_ATTEMPTS):
-        require_index(folder)
-        before = _pulse(folder)
-        try:
-            return _assemble(folder, *_read_catalog(folder), previous, None)
-        except CorruptIndexError as error:
-            failure = error
-            if failed_at == _pulse(folder):
-                break
-            failed_at = before
-    if on_damage is None:
-        raise failure
+    try:
+        return _read_sound(folder, previous)
+    except CorruptIndexError:
+        if on_damage is None:
+            raise
     try:
         contents = _read_catalog(folder)
     except CorruptIndexError as error:
-        contents = _read_spare(folder, error, on_damage)
-    return _assemble(folder, *contents, None, on_damage)
+        if not (spare := entries.read_spare(folder) if folder.is_dir() else None):
+            raise
+        contents = entries.decode(folder, spare)
+        on_damage(
+            f"{error} Using its spare copy, of commit {contents.summary.generation}. Any later additions "
+            "are lost, and later deletions and upserts are undone."
+        )
+    return _assemble(folder, contents, None, on_damage)
 
 
 def is_latest(database: Database, commit: Commit) -> bool:
     """A quick test for a writer. False may also mean that it takes `read_commit` to tell."""
-    return database.holds(SUMMARY_KEY, commit.summary.encode())
+    return database.holds(entries.SUMMARY_KEY, commit.summary.encode())
 
 
 def append_changes(database: Database, base: Commit, snapshot: Snapshot, changes: Sequence[Change]) -> Commit:
     """Commit a snapshot that differs from `base` only by these changes."""
-    entries, summary = _encode_changes(changes, snapshot, base.summary.changes, base.summary.digest)
-    database.write(snapshot.folder, entries, clear=False)
-    _note_generation(snapshot)
+    start = Summary(snapshot.generation, snapshot.next_id, base.summary.changes, base.summary.digest)
+    steps, summary = entries.encode_steps(changes, start)
+    database.write(snapshot.folder, steps, clear=False)
+    entries.write_note(snapshot.folder, snapshot.generation)
     return Commit(snapshot, base.manifest, summary)
 
 
 def rewrite_catalog(database: Database, snapshot: Snapshot, next_file: int) -> Commit:
     """Commit any snapshot."""
-    entries, commit = encode_catalog(snapshot, next_file)
-    database.write(snapshot.folder, entries, clear=True)
-    _note_generation(snapshot)
-    keep_spare(snapshot.folder, entries)
+    whole, commit = encode_catalog(snapshot, next_file)
+    database.write(snapshot.folder, whole, clear=True)
+    entries.write_note(snapshot.folder, snapshot.generation)
+    entries.write_spare(snapshot.folder, whole)
     return commit
 
 
-def encode_catalog(snapshot: Snapshot, next_file: int) -> tuple[dict[bytes, bytes], Commit]:
+def encode_catalog(snapshot: Snapshot, next_file: int) -> tuple[Entries, Commit]:
     """All the entries of a catalog for this snapshot, with its changes folded into one."""
-    definition = snapshot.definition
+    definition, generation, next_id = snapshot.definition, snapshot.generation, snapshot.next_id
     manifest = Manifest(definition, tuple(part.entry for part in snapshot.stored), next_file)
-    deleted = [deletion_pairs(part.entry.number, part.recent) for part in snapshot.stored]
-    change = Change(np.concatenate([Change().deleted, *deleted]), snapshot.pending.packed(definition))
-    payload = manifest.encode()
-    entries, summary = _encode_changes([change], snapshot, 0, zlib.crc32(payload))
-    pending = Pending(definition).extended(change.added)
-    folded = Snapshot(
-        snapshot.folder, definition, snapshot.stored, pending, snapshot.generation, snapshot.next_id
-    )
-    head = {FORMAT_KEY: seal(_NUMBER.pack(FORMAT_VERSION)), MANIFEST_KEY: payload}
-    return head | entries, Commit(folded, manifest, summary)
+    deletions = [Change.deleting(part.entry.number, part.recent) for part in snapshot.stored]
+    deleted = np.concatenate([change.deleted for change in (Change(), *deletions)])
+    added = snapshot.pending.packed(definition)
+    whole, summary = entries.encode_whole(manifest, Change(deleted, added), generation, next_id)
+    pending = Pending(definition).extended(added)
+    folded = Snapshot(snapshot.folder, definition, snapshot.stored, pending, generation, next_id)
+    return whole, Commit(folded, manifest, summary)
 
 
-def deletion_pairs(number: int, values: np.typing.NDArray[np.int64]) -> np.typing.NDArray[np.int64]:
-    """Rows for `Change.deleted`."""
-    pairs = np.full((len(values), 2), number)
-    pairs[:, 1] = values
-    return pairs
-
-
-def encode_note(generation: int) -> bytes:
-    """The contents of the note."""
-    return seal(_NUMBER.pack(generation))
-
-
-def read_note(folder: Path) -> int | None:
-    """The generation that the catalog has reached at least, or None if the note is unreadable."""
-    try:
-        with (folder / NOTE).open("rb", buffering=0) as file:
-            payload = unseal(file.read(len(encode_note(0))))
-    except FileNotFoundError:
-        return None
-    return _NUMBER.unpack(payload)[0] if payload and len(payload) == _NUMBER.size else None
-
-
-def keep_spare(folder: Path, entries: dict[bytes, bytes]) -> None:
-    """Copy a freshly written catalog, unsynced, for salvage. The commit stands even if this fails."""
-    pieces = [entries[key] for key in (SUMMARY_KEY, MANIFEST_KEY, _change_key(0))]
-    with suppress(OSError):
-        files.remove(folder / SPARE)
-        with files.OutputFile(folder / SPARE) as output:
-            output.write(seal(struct.pack("<QQ", len(pieces[0]), len(pieces[1])) + b"".join(pieces)))
-
-
-def open_part(
-    folder: Path,
-    entry: SegmentEntry,
-    settings: Settings,
-    known: StoredPart | None = None,
-    on_damage: OnDamage | None = None,
-) -> StoredPart:
-    """Map a segment's files, or share those of `known` if it has the same. No deletion is recent."""
-    try:
-        same = known is not None and (known.entry.segment, known.entry.table) == (entry.segment, entry.table)
-        if known is not None and same and known.files.inode == _checked(folder, entry.segment).stat().st_ino:
-            if known.entry == entry:
-                return StoredPart(entry, known.files, known.deletions)
-            mapped = known.files
-        else:
-            segment = Segment.open(_checked(folder, entry.segment), settings, entry.segment.checksum)
-            try:
-                table = _open_blocks(folder, entry.table)
-            except CorruptIndexError as error:
-                if on_damage is None:
-                    raise
-                on_damage(f"{error} The keys and attributes of {entry.rows - entry.deleted} rows are lost.")
-                table = None
-            mapped = SegmentFiles(folder, entry, segment, table)
-        return StoredPart(entry, mapped, _open_blocks(folder, entry.deletions))
-    except FileNotFoundError as error:
-        raise CorruptIndexError(f"{error.filename} is missing.") from error
-
-
-def _checked(folder: Path, file: FileEntry) -> Path:
-    path = folder / file.name
-    try:
-        size = path.stat().st_size
-    except FileNotFoundError as error:
-        raise CorruptIndexError(f"{path} is missing.") from error
-    if size != file.bytes:
-        raise CorruptIndexError(f"{path} has {size} bytes, but {file.bytes} were written.")
-    return path
-
-
-def _open_blocks(folder: Path, file: FileEntry | None) -> BlockFile | None:
-    return BlockFile(_checked(folder, file), file.checksum) if file else None
-
-
-def _change_key(number: int) -> bytes:
-    return CHANGE_PREFIX + number.to_bytes(4, "big")
-
-
-def _encode_changes(
-    changes: Sequence[Change], snapshot: Snapshot, first: int, digest: int
-) -> tuple[dict[bytes, bytes], Summary]:
-    entries = {_change_key(number): change.encode() for number, change in enumerate(changes, first)}
-    for payload in entries.values():
-        digest = zlib.crc32(payload, digest)
-    summary = Summary(snapshot.generation, snapshot.next_id, first + len(changes), digest)
-    entries[SUMMARY_KEY] = summary.encode()
-    return entries, summary
-
-
-def _note_generation(snapshot: Snapshot) -> None:
-    # The commit is durable already, and must not be reported as failed.
-    with suppress(OSError):
-        files.overwrite(snapshot.folder / NOTE, encode_note(snapshot.generation))
+def _read_sound(folder: Path, previous: Commit | None) -> Commit:
+    """A failure counts as damage once it repeats with no writer having moved in between."""
+    failed_at = None
+    for _ in range(MAX_ATTEMPTS):
+        before = _pulse(folder)
+        try:
+            return _assemble(folder, _read_catalog(folder), previous, None)
+        except CorruptIndexError:
+            if failed_at == _pulse(folder):
+                raise
+            failed_at = before
+    return _assemble(folder, _read_catalog(folder), previous, None)
 
 
 def _pulse(folder: Path) -> tuple[int | None, int, int]:
     """Something that changes with every commit."""
+    require_index(folder)
     status = (folder / CATALOG).stat()
-    return read_note(folder), status.st_ino, status.st_mtime_ns
+    return entries.read_note(folder), status.st_ino, status.st_mtime_ns
 
 
-def _read_catalog(folder: Path) -> tuple[Summary, bytes, list[bytes]]:
-    path = folder / CATALOG
-    noted = read_note(folder)
-    entries = Database.of(folder).read(folder)
-    version = unseal(entries.get(FORMAT_KEY))
-    if version is None:
-        raise CorruptIndexError(f"{path} is damaged, or is not the catalog of an index.")
-    if (number := int.from_bytes(version, "little")) > FORMAT_VERSION:
-        raise FormatVersionError(
-            f"{folder} has format {number}, and this release reads up to {FORMAT_VERSION}. Upgrade nearpage."
-        )
-    summary = Summary.decode(entries.get(SUMMARY_KEY))
-    if summary is None or len(entries) != summary.changes + 3:
-        raise CorruptIndexError(f"{path} is damaged: entries are missing or unreadable.")
-    payloads = [entries.get(key, b"") for key in (MANIFEST_KEY, *map(_change_key, range(summary.changes)))]
-    if zlib.crc32(b"".join(payloads)) != summary.digest:
-        raise CorruptIndexError(f"{path} is damaged: its entries do not match their checksum.")
-    if noted is not None and summary.generation < noted:
+def _read_catalog(folder: Path) -> Contents:
+    require_index(folder)
+    noted = entries.read_note(folder)
+    contents = entries.decode(folder, Database.of(folder).read(folder))
+    if noted is not None and contents.summary.generation < noted:
         raise CorruptIndexError(
-            f"{path} shows commit {summary.generation}, but commit {noted} was made. It is damaged, "
-            "or was copied while the index was changing."
+            f"{folder / CATALOG} shows commit {contents.summary.generation}, but commit {noted} was made. "
+            "It is damaged, or was copied while the index was changing."
         )
-    return summary, payloads[0], payloads[1:]
-
-
-def _read_spare(
-    folder: Path, cause: CorruptIndexError, on_damage: OnDamage
-) -> tuple[Summary, bytes, list[bytes]]:
-    payload = unseal((folder / SPARE).read_bytes()) if (folder / SPARE).is_file() else None
-    if payload is None:
-        raise cause
-    summary_end, manifest_end = (16 + np.cumsum(struct.unpack_from("<QQ", payload))).tolist()
-    summary = Summary.decode(payload[16:summary_end])
-    assert summary is not None
-    on_damage(
-        f"{cause} Using its spare copy, of commit {summary.generation}. Any "
-        "later additions are lost, and later deletions and upserts are undone."
-    )
-    return summary, payload[summary_end:manifest_end], [payload[manifest_end:]]
+    return contents
 
 
 def _assemble(
-    folder: Path,
-    summary: Summary,
-    manifest_payload: bytes,
-    change_payloads: list[bytes],
-    previous: Commit | None,
-    on_damage: OnDamage | None,
+    folder: Path, contents: Contents, previous: Commit | None, on_damage: OnDamage | None
 ) -> Commit:
-    manifest = Manifest.decode(manifest_payload)
+    summary, manifest, changes = contents
     settings = manifest.definition.settings
     comparable = previous.snapshot.stored if previous and previous.snapshot.settings == settings else ()
     known = {part.entry.number: part for part in comparable}
@@ -281,19 +143,16 @@ def _assemble(
         except CorruptIndexError as error:
             if on_damage is None:
                 raise
-            on_damage(f"{error} The {entry.rows - entry.deleted} rows of {entry.segment.name} are lost.")
+            on_damage(f"The {entry.rows - entry.deleted} rows of {entry.segment.name} are lost: {error}")
     if previous and previous.summary == summary and [p.files for p in parts] == [p.files for p in comparable]:
         return previous
 
     pending = Pending(manifest.definition)
-    deletions = [deletion_pairs(PENDING, NO_IDS)]
-    for payload in change_payloads:
-        deleted, added = Change.decode(payload, settings)
+    for deleted, added in changes:
         if len(deleted):
-            deletions.append(deleted)
             pending = pending.without(deleted[deleted[:, 0] == PENDING, 1])
         pending = pending.extended(added)
-    numbers, positions = np.concatenate(deletions).T
+    numbers, positions = np.concatenate([change.deleted for change in changes]).T
     stored = tuple(part.without(positions[numbers == part.entry.number]) for part in parts)
     snapshot = Snapshot(folder, manifest.definition, stored, pending, summary.generation, summary.next_id)
     return Commit(snapshot, manifest, summary)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.catalog import commits
+from engine.catalog import commits, entries
 from engine.catalog.commits import Commit
 from engine.catalog.database import Database, create_database
 from engine.catalog.folder import (
@@ -131,7 +131,7 @@ def _build_inside(folder: Path, source: Source, definition: Definition, options:
         sweep(folder, old.snapshot.file_names)
     elif SCRATCH in names_before:
         files.remove(folder / SCRATCH)
-    generation = 1 + max(old.summary.generation if old else 0, commits.read_note(folder) or 0)
+    generation = 1 + max(old.summary.generation if old else 0, entries.read_note(folder) or 0)
     maker = FileMaker(folder, max(unused_number(folder), old.manifest.next_file if old else 0), options)
     try:
         intake = Intake(Snapshot(folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
@@ -163,10 +163,10 @@ def _install_catalog(snapshot: Snapshot, maker: FileMaker) -> None:
     """Commit by renaming a new catalog into a directory that has none that can be used."""
     folder = snapshot.folder
     _, space = maker.workspace()
-    entries, _ = commits.encode_catalog(snapshot, maker.next_file)
-    create_database(space, entries)
+    whole, _ = commits.encode_catalog(snapshot, maker.next_file)
+    create_database(space, whole)
     with files.OutputFile(space / NOTE) as note:
-        note.write(commits.encode_note(snapshot.generation))
+        note.write(entries.encode_note(snapshot.generation))
         note.sync()
     # The lock file describes the catalog that it was made for.
     files.remove(folder / CATALOG_LOCK)
@@ -177,7 +177,7 @@ def _install_catalog(snapshot: Snapshot, maker: FileMaker) -> None:
     files.sync_directory(folder)
     if (space / NOTE).exists():
         files.rename(space / NOTE, folder / NOTE)
-    commits.keep_spare(folder, entries)
+    entries.write_spare(folder, whole)
 
 
 def _clear_up(folder: Path, names_before: set[str]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from engine.attributes.blocks import Ints
 from engine.catalog import commits, masks, merging
-from engine.catalog.commits import Commit, deletion_pairs
+from engine.catalog.commits import Commit
 from engine.catalog.database import Database
 from engine.catalog.export import Rows, rows_to_merge
 from engine.catalog.folder import sweep
@@ -124,7 +124,7 @@ class Draft:
             elif count:
                 ids = pending.ids if mask is None else part.segment.ids_at(masks.members(mask))
                 pending = pending.without(ids)
-                self._log(Change(deletion_pairs(PENDING, ids)))
+                self._log(Change.deleting(PENDING, ids))
         self._advance(list(stored.values()), pending)
         self._settle()
         return sum(selection.counts)
@@ -188,7 +188,7 @@ class Draft:
             positions = part.positions_of(ids)
             stored.append(self._without(part, positions[positions >= 0]))
         if len(held := ids[snapshot.pending.holds(ids)]):
-            self._log(Change(deletion_pairs(PENDING, held)))
+            self._log(Change.deleting(PENDING, held))
         if len(held) or tuple(stored) != snapshot.stored:
             self._advance(stored, snapshot.pending.without(held))
 
@@ -198,7 +198,7 @@ class Draft:
         part = part.without(positions)
         if part.rows and len(part.recent) > merging.MAX_RECENT_DELETIONS:
             return self.maker.write_deletions(part, part.deleted())
-        self._log(Change(deletion_pairs(part.entry.number, positions)))
+        self._log(Change.deleting(part.entry.number, positions))
         return part
 
     def _settle(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from engine.attributes.blocks import Ints
 from engine.catalog.export import Rows
-from engine.catalog.manifest import Definition
+from engine.catalog.manifest import NO_IDS, Definition
 from engine.catalog.snapshot import Snapshot
 from engine.errors import InvalidInputError
 from engine.metrics import check_rows
@@ -64,7 +64,8 @@ class Intake:
             check_rows(chunk.vectors, self.definition.settings.metric, chunk.row_numbers)
             keys = None if chunk.keys is None else _plain_keys(chunk.keys)
             ids, existing = self._identify(chunk, keys)
-            self.next_id = max(self.next_id, int(ids.max()) + 1)
+            if chunk.ids is not None or self._mode is Mode.BUILD:
+                self.next_id = max(self.next_id, int(ids.max()) + 1)
             if self._mode is not Mode.BUILD:
                 self.ids.append(ids)
             yield Rows(
@@ -99,6 +100,8 @@ class Intake:
         snapshot, count = self._snapshot, len(chunk.vectors)
         if self._mode is Mode.BUILD:
             return chunk.row_numbers if chunk.ids is None else chunk.ids, None
+        if chunk.ids is None and keys is None and not snapshot.has_keys:
+            return self._new_ids(count), None
         owners = snapshot.find_keys(keys) if keys is not None and snapshot.has_keys else np.full(count, -1)
         if chunk.ids is None:
             held = owners >= 0
@@ -131,7 +134,8 @@ class Intake:
             raise InvalidInputError(
                 "Automatic ids follow the greatest id ever used, and none is left. Pass ids=."
             )
-        return np.arange(count) + min(self.next_id, ID_LIMIT - 1)
+        first, self.next_id = self.next_id, self.next_id + count
+        return np.arange(first, self.next_id, dtype=np.int64) if count else NO_IDS
 
     def _columns(self, chunk: Chunk, keys: pa.Array | None, existing: Ints | None) -> pa.RecordBatch:
         from engine.attributes.schema import assemble, conform, decode

@@ -121,6 +121,13 @@ class Change(NamedTuple):
     deleted: Ints = NO_IDS.reshape(0, 2)
     added: Batch | None = None
 
+    @classmethod
+    def deleting(cls, number: int, values: Ints) -> Self:
+        """A change that deletes these positions of a segment, or these pending ids."""
+        pairs = np.full((len(values), 2), number)
+        pairs[:, 1] = values
+        return cls(pairs)
+
     def encode(self) -> bytes:
         """Two counts, and then the arrays."""
         pieces = [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -92,12 +91,12 @@ class Part(ABC):
 class SegmentFiles:
     """A segment and its table, mapped. Outlives snapshots, and so does what is cached here."""
 
-    def __init__(self, folder: Path, entry: SegmentEntry, segment: Segment, table_file: BlockFile | None):
+    def __init__(self, inode: int, segment: Segment, table_file: BlockFile | None) -> None:
         self.segment = segment
         self.table_file = table_file
         self.evaluated: RecentValues[tuple[Mask, int]] = RecentValues(KEPT_CONDITIONS)
         # A mapped file's inode cannot be given to another, so this tells whether the path is still ours.
-        self.inode = (folder / entry.segment.name).stat().st_ino
+        self.inode = inode
 
     @lazy
     def table(self) -> FileTable | None:

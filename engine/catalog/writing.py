@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from engine.attributes.blocks import BlockFile, BlockWriter, Ints
 from engine.catalog import masks
-from engine.catalog.commits import open_part
 from engine.catalog.export import Rows
 from engine.catalog.folder import SCRATCH, numbered
 from engine.catalog.manifest import Definition, FileEntry, SegmentEntry
+from engine.catalog.mapping import open_part
 from engine.catalog.masks import Mask
 from engine.catalog.part import StoredPart
 from engine.pager import files

@@ -69,7 +69,7 @@ def _as_bytes(data: Any) -> memoryview:
     return memoryview(data).cast("B")
 
 
-def overwrite(path: Path, data: bytes) -> None:
+def overwrite(path: Path | str, data: bytes) -> None:
     """Put a few bytes at the start of a file, creating it if need be, without syncing."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     try:
