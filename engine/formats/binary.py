@@ -66,11 +66,13 @@ class Vecs:
 
     def __getitem__(self, rows: slice) -> Array:
         block = self._bytes[rows]
+        # Copying each row as one item is quicker than value by value.
+        values = block[:, 4:].view(f"V{block.shape[1] - 4}").copy().view(self.dtype)
         wrong = block[:, :4].view("<i4")[:, 0] != self.shape[1]
         if wrong.any():
             row = (rows.start or 0) + int(wrong.argmax())
             raise unreadable(self._path, self._suffix, f"row {row} has another length than row 0")
-        return block[:, 4:].view(self.dtype)
+        return values
 
 
 def open_hdf5(path: str, dataset: str) -> Any:

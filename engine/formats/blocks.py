@@ -1,5 +1,6 @@
 """Reads the parts of an input in blocks of bounded size, every table by the first one's plan."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -68,10 +69,10 @@ class BlockReader:
         self._columns, self._layout = columns, layout
         self._first = self._planned(first)
         self.plan = self._first if isinstance(self._first, Plan) else None
-        self.types: dict[str, str] = {}
+        self._types: dict[str, str] = {}
         self._notes: dict[str, None] = {}
         if self.plan and self.plan.part.decimal and "attributes" in self.plan.labels:
-            self.types = self._attribute_types(self.plan, (layout or {}).get("types", {}))
+            self._types = self._attribute_types(self.plan, (layout or {}).get("text", []))
 
     def notes(self) -> list[str]:
         """What was assumed in order to read the parts so far."""
@@ -119,15 +120,15 @@ class BlockReader:
             next(rest)
         return chain([self._first], map(self._later, rest))
 
-    def _attribute_types(self, first: Plan, known: dict[str, str]) -> dict[str, str]:
+    def _attribute_types(self, first: Plan, text: list[str]) -> dict[str, str]:
         """Look at every cell, since the last line can show that a column of numbers is text."""
-        from engine.formats.cells import ATTRIBUTE_TYPES, attribute_type
+        from engine.formats.cells import attribute_type, common_type
         from engine.formats.tables import attribute_names
 
         if not self._input.repeatable:
             raise InvalidInputError("Attributes in text files are read twice. Give the paths as a list.")
         names = attribute_names(first)
-        types = {name: known.get(name, "empty") for name in names}
+        types = {name: "text" if name in text else "empty" for name in names}
         for plan in self._parts(again=True):
             if not isinstance(plan, Plan) or not plan.part.decimal:
                 continue
@@ -136,7 +137,7 @@ class BlockReader:
                 for name, position in zip(names, positions, strict=True):
                     if types[name] != "text":
                         found = attribute_type(batch[position], plan.part.decimal)
-                        types[name] = max(types[name], found, key=ATTRIBUTE_TYPES.index)
+                        types[name] = common_type(types[name], found)
                 if set(types.values()) == {"text"}:
                     return types
         return types
@@ -172,13 +173,17 @@ class BlockReader:
         from engine.formats.tables import TableReader, attribute_names
 
         names = attribute_names(self.plan or plan)
-        reader = TableReader(plan, {name: self.types.get(name, "text") for name in names}, self._dimensions)
-        offset = 0
+        reader = TableReader(plan, {name: self._types.get(name, "text") for name in names}, self._dimensions)
+        offset, total, last = 0, 0.0, math.nan
         for batch in reader.batches(self._chunk_bytes):
             where = partial(place, offset)
             values = reader.matrix(batch, where, self._exact)
             yield Block(values, reader.dtype, start + offset, where, plan, partial(reader.labels, batch))
             offset += len(values)
+            if plan.part.decimal and len(values):
+                total, last = total + float(np.nansum(values[:, 0])), float(values[-1, 0])
+        if offset > 2 and last and math.isclose(total - last, last, rel_tol=1e-3):
+            plan.part.refuse_totals(offset - 1)
         self._notes |= dict.fromkeys(plan.part.notes)
 
 

@@ -13,8 +13,8 @@ from engine.formats.values import Place
 
 MISSING = ("", ".", "?", "-", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>", "\\N")
 
-ATTRIBUTE_TYPES = ("empty", "integer", "number", "text")
-"""Each holds everything that those before it hold."""
+ATTRIBUTE_TYPES = ("empty", "integer", "long integer", "number", "text")
+"""Each holds what those before it hold, except that a number, being a float, cannot hold a long integer."""
 
 _DIGITS = r"[+\-−]?(?:[0-9]+(?:{0}[0-9]*)?|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?|[+-]?(?i:inf|infinity|nan)"
 NUMBER = re.compile(_DIGITS.format("[.,]"))
@@ -87,14 +87,23 @@ def attribute_type(column: pa.Array, decimal: str) -> str:
             values.cast(pa.int64())
         except pa.ArrowInvalid:
             return "text"
-        return "integer"
+        return "integer" if pc.max(pc.utf8_length(values)).as_py() <= 15 else "long integer"
     fractions = pc.match_substring_regex(values, _FRACTION.format(re.escape(decimal)))
     return "number" if pc.all(fractions).as_py() else "text"
 
 
+def common_type(first: str, second: str) -> str:
+    """The first of `ATTRIBUTE_TYPES` that holds both."""
+    return (
+        "text"
+        if {first, second} == {"long integer", "number"}
+        else max(first, second, key=ATTRIBUTE_TYPES.index)
+    )
+
+
 def parse(column: pa.Array, kind: str, decimal: str) -> pa.Array:
     """Cells as one of `ATTRIBUTE_TYPES` that is known to hold them."""
-    if kind == "integer":
+    if kind in ("integer", "long integer"):
         return _without_gaps(column).cast(pa.int64())
     return parse_numbers(column, decimal, str) if kind == "number" else parse_text(column)
 

@@ -7,12 +7,13 @@ columns     the coordinates' names, or None if the table had no header
 positions   the coordinates' positions, from 0
 width       the number of columns in the table
 labels      for "ids", "keys" and "attributes": a list of [name, position]
-types       the types that attributes read from text were given, by name
+dimensions  the length of a row
+text        the attributes that are text, however their later values look
 missing     "error", "drop" or "mean"
 means       for "mean": what fills each dimension's gaps
 ==========  =================================================================
 
-A layout of an array has only the last two.
+A layout of an array has at most the last three.
 """
 
 import re
@@ -138,8 +139,15 @@ class _Finder:
         for position, name in enumerate(part.names):
             self.places.setdefault(name, []).append(position)
 
+    def spelled(self, name: str) -> str:
+        """The table's spelling of a name: itself, or the only one that differs just in letter case."""
+        if name in self.places:
+            return name
+        alike = [other for other in self.places if other.casefold() == name.casefold()]
+        return alike[0] if len(alike) == 1 else name
+
     def find(self, item: Any, listed: bool) -> list[int]:
-        text, width = str(item), len(self._part.names)
+        text, width = self.spelled(str(item)), len(self._part.names)
         number = int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None
         if text in self.places:
             position = self.only(text)
@@ -178,15 +186,16 @@ def _recall_coordinates(part: TablePart, layout: Layout) -> list[int] | None:
     if len(set(wanted)) < len(wanted) and all(part.names[p : p + 1] == [name] for name, p in pairs):
         return list(layout["positions"])
     finder = _Finder(part, "columns")
+    wanted = [finder.spelled(name) for name in wanted]
     absent = [name for name in wanted if name not in finder.places]
-    if not absent:
+    if not absent and len(set(wanted)) == len(wanted):
         return [finder.only(name) for name in wanted]
     # A column of whole vectors has no names to match, on either side.
     if any(map(is_list, part.types)) or (len(wanted) == 1 and layout.get("dimensions", 1) > 1):
         return None
     raise InvalidInputError(
         f"The coordinates are the columns {listing(wanted)}, but {part.file or 'the table'} lacks "
-        f"{listing(absent)}; it has {listing(part.names)}. Rename its columns, or give plain rows."
+        f"{listing(absent) or 'some'}; it has {listing(part.names)}. Rename its columns, or give plain rows."
     )
 
 
@@ -194,7 +203,8 @@ def _recall_labels(part: TablePart, layout: Layout, role: str) -> list[int]:
     known = layout["labels"].get(role, [])
     if layout["columns"] is not None and part.named:
         finder = _Finder(part, role)
-        return [finder.only(name) for name, _ in known if name in finder.places]
+        names = (finder.spelled(name) for name, _ in known)
+        return [finder.only(name) for name in names if name in finder.places]
     return [position for _, position in known] if len(part.names) == layout["width"] else []
 
 
@@ -232,6 +242,7 @@ def _default_coordinates(plan: Plan, layout: Layout | None) -> list[int]:
             f"Column {name!r} of {table} {problem}. Choose the coordinates with columns= (--columns), or "
             "give it a use with ids=, keys= or attributes= (--id-column, --key-column, --attributes)."
         )
+    part.assumed_empty = [position for position in plan.unused if pa.types.is_null(part.types[position])]
     if not free:
         raise InvalidInputError(f"No column of {table} is left for the coordinates. Choose with columns=.")
     return free

@@ -262,7 +262,7 @@ class _Shape:
             return True
         rising = all(int(a) < int(b) for a, b in pairwise(numerals))
         continued = str(len(numerals)) in self._numeric_cells(rest[0])[:1]
-        if (counts and not continued and (fractional or len(numerals) >= _CONVINCING)) or (
+        if (counts and not continued and len(numerals) >= (3 if fractional else _CONVINCING)) or (
             rising and fractional and len(rest) >= _CONVINCING and len(numerals) > 2
         ):
             raise InvalidInputError(
@@ -322,7 +322,8 @@ def _is_numeral(cell: str) -> bool:
 
 
 def _is_comment(row: Record) -> bool:
-    return row.cells[0].startswith("#") and row.cells[0] not in _GAPS
+    # Not #DIV/0! or the key #12.
+    return row.cells[0].startswith(("# ", "##")) or row.cells[0] == "#"
 
 
 def _uncommented(row: Record) -> Record:

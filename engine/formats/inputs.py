@@ -28,6 +28,7 @@ class Input:
     options: FileOptions
 
     def __post_init__(self) -> None:
+        self.data = _unwrapped(self.data, self.dimensions)
         self._whole = _single_part(self.data, self.dimensions, self.options)
         self.rows = self._whole.rows if self._whole else None
         self.repeatable = isinstance(self.data, list | tuple) or (
@@ -66,6 +67,24 @@ class Input:
         # Opening every file now also reports a missing one before any work is done.
         counts = [self._item_part(item).rows for item in self.data]
         return None if None in counts else sum(count or 0 for count in counts)
+
+
+def _unwrapped(data: Any, dimensions: int | None) -> Any:
+    """A series of vectors as a list of rows, and one row of a pandas frame as a table, to keep its names."""
+    series = hasattr(data, "__array__") and hasattr(data, "__len__") and getattr(data, "ndim", 1) == 1
+    if not series or _is_table(data) or len(getattr(data, "shape", (0,))) != 1:
+        return data
+    values = np.asarray(data)
+    if (
+        values.dtype == object
+        and len(values)
+        and hasattr(values[0], "__len__")
+        and not isinstance(values[0], str)
+    ):
+        return list(values)
+    if dimensions and hasattr(data, "iloc") and data.index.inferred_type == "string" and data.index.is_unique:
+        return dict(data.items())
+    return data
 
 
 def _single_part(data: Any, dimensions: int | None, options: FileOptions) -> Part | None:

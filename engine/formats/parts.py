@@ -53,6 +53,8 @@ class TablePart(ABC):
     file: str | None = None
     decimal: str | None = None
     """The decimal mark, if the table is text. Its types are then guesses from the first lines."""
+    assumed_empty: Sequence[int] = ()
+    """Columns that were left out only for their null type. Text checks that they stay empty."""
     notes: Sequence[str] = ()
     """What was assumed in order to read the table."""
 
@@ -63,6 +65,9 @@ class TablePart(ABC):
     def locate(self, row: int) -> str | None:
         """Where a row of this part is, for a message."""
         return self.file and f"{self.file}, row {row}"
+
+    def refuse_totals(self, row: int) -> None:  # noqa: B027
+        """Raise if this row, which adds up those before it, says that it is a row of totals."""
 
 
 Part = ArrayPart | TablePart

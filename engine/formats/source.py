@@ -1,5 +1,6 @@
 """Any input as a checked stream of chunks, or as a matrix of queries."""
 
+import os
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from engine.errors import InvalidInputError
 from engine.formats.blocks import Block, BlockReader
 from engine.formats.chunk import CHUNK_BYTES, Array, Chunk
-from engine.formats.columns import Layout, listing
+from engine.formats.columns import Layout, is_number, listing
 from engine.formats.files import FileOptions
 from engine.formats.inputs import Input
 from engine.formats.labels import as_attributes, as_ids, as_keys
@@ -100,9 +101,11 @@ class _Stream(Source):
     def _record(self) -> None:
         layout: Layout = {}
         if plan := self._reader.plan:
-            layout = plan.layout() | {"dimensions": self.dimensions, "types": self._reader.types}
+            layout = plan.layout() | {"dimensions": self.dimensions}
             uses = {"coordinates": plan.coordinates} | {role: plan.labels.get(role, []) for role in _ROLES}
             self.columns = {use: plan.names(found) for use, found in (uses | {"unused": plan.unused}).items()}
+        if text := [field.name for field in self._attributes or () if _type_name(field.type) == "text"]:
+            layout["text"] = text
         if self._missing == "mean":
             layout["means"] = self._means.tolist()
         if layout or self._missing != "error":
@@ -290,7 +293,7 @@ def read_queries(data: Any, *, dimensions: int, layout: Layout | None = None) ->
             return rows
     pieces = [
         # An iterable may fill the same buffer again.
-        chunk.vectors.copy() if isinstance(data, Iterator) else chunk.vectors
+        chunk.vectors if isinstance(data, np.ndarray | str | os.PathLike) else chunk.vectors.copy()
         for chunk in open_queries(data, dimensions=dimensions, layout=layout).chunks()
     ]
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
@@ -339,8 +342,6 @@ def _column_means(data: Input, reader: BlockReader) -> Array:
 def _compatible(column: Any, kind: Any) -> bool:
     """Whether a later chunk's attribute can take the first chunk's type unchanged."""
     import pyarrow as pa
-
-    from engine.formats.columns import is_number
 
     if column.null_count < len(column) and not (is_number(column.type) and is_number(kind)):
         return False

@@ -5,11 +5,14 @@ Python's csv module carries on: it is slower, but skips empty rows and knows lin
 """
 
 import csv
+import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import reduce
 from itertools import chain, islice
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
@@ -22,6 +25,7 @@ from engine.formats.lines import Record, open_bytes, open_lines, records
 from engine.formats.parts import Columns, TablePart, numbered
 
 _TYPES = {"number": pa.float64(), "text": pa.string(), "blank": pa.null()}
+_TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 # A cell costs about 60 bytes while it is a Python string.
 _CELLS_AT_ONCE = 1 << 16
 
@@ -45,16 +49,31 @@ class TextPart(TablePart):
             self._required -= 1
 
     def locate(self, row: int) -> str:
+        return f"{self.file}, line {self._record(row).line}"
+
+    def refuse_totals(self, row: int) -> None:
+        line, cells = self._record(row)
+        if any(_TOTALS.fullmatch(cell.strip()) for cell in cells):
+            raise InvalidInputError(f"{self.file}, line {line} is a row of totals, not data. Remove it.")
+
+    def _record(self, row: int) -> Record:
         with closing(self._records()) as rows:
-            return f"{self.file}, line {next(islice(rows, row, None)).line}"
+            return next(islice(rows, row, None))
 
     def batches(self, numbers: list[int], others: list[int], batch_rows: int) -> Iterator[Columns]:
         done = 0
-        if self._dialect.plain and not (self._dialect.padded and others):
+        if not (self._dialect.padded and others):
+            regular = (
+                self._separated(numbers, others) if self._dialect.plain else self._aligned(numbers + others)
+            )
             try:
-                for batch in self._regular_batches(numbers, others, batch_rows):
-                    done += len(next(iter(batch.values())))
-                    yield batch
+                for batch in regular:
+                    rows = len(next(iter(batch.values())))
+                    for start in range(0, rows, batch_rows):
+                        yield {
+                            position: column.slice(start, batch_rows) for position, column in batch.items()
+                        }
+                    done += rows
             except (pa.ArrowInvalid, OSError):
                 pass  # The second reader either copes, or finds the line and the cause.
             else:
@@ -62,11 +81,12 @@ class TextPart(TablePart):
                     return
         yield from self._careful_batches(numbers + others, batch_rows, done)
 
-    def _regular_batches(self, numbers: list[int], others: list[int], batch_rows: int) -> Iterator[Columns]:
+    def _separated(self, numbers: list[int], others: list[int]) -> Iterator[Columns]:
         dialect, width = self._dialect, len(self.names)
-        # Besides those asked for: the last column, into which an unclosed quote would swallow rows,
-        # and one of numbers, by which empty rows are soon ruled out.
+        # Besides those asked for: the last column, into which an unclosed quote would swallow rows;
+        # those assumed empty; and one of numbers, by which empty rows are soon ruled out.
         types = dict.fromkeys([width - 1, *others], pa.string())
+        types |= dict.fromkeys(self.assumed_empty, pa.null())
         witness = [position for position, kind in enumerate(self.types) if kind == pa.float64()][:1]
         types |= dict.fromkeys(numbers or set(witness) - set(others), pa.float64())
         convert = arrow_csv.ConvertOptions(
@@ -75,20 +95,32 @@ class TextPart(TablePart):
             null_values=MISSING,
             decimal_point=dialect.decimal,
         )
-        read = arrow_csv.ReadOptions(column_names=[str(position) for position in range(width)])
         parse = arrow_csv.ParseOptions(delimiter=dialect.separator, newlines_in_values=True)
+        for batch in self._arrow_batches(width, parse, convert):
+            columns = dict(zip(types, batch.columns, strict=True))
+            if _has_empty_row(list(columns.values())) or _spans_lines(columns[width - 1]):
+                raise pa.ArrowInvalid
+            yield columns
+
+    def _aligned(self, positions: list[int]) -> Iterator[Columns]:
+        """Columns lined up with blanks. With a quote as the separator, Arrow gives whole lines, or fails."""
+        width = len(self.names)
+        parse = arrow_csv.ParseOptions(delimiter='"', quote_char=False)
+        for batch in self._arrow_batches(1, parse, arrow_csv.ConvertOptions(column_types={"0": pa.string()})):
+            lines = pc.ascii_trim_whitespace(batch.column(0))
+            rows = pc.ascii_split_whitespace(lines.filter(pc.not_equal(lines, "")))
+            if pc.any(pc.not_equal(pc.list_value_length(rows), width)).as_py():
+                raise pa.ArrowInvalid
+            order = np.add.outer(positions, np.arange(len(rows)) * width).reshape(-1)
+            cells = rows.flatten().take(order)
+            yield {position: cells.slice(i * len(rows), len(rows)) for i, position in enumerate(positions)}
+
+    def _arrow_batches(self, width: int, parse: Any, convert: Any) -> Iterator[pa.RecordBatch]:
+        read = arrow_csv.ReadOptions(column_names=[str(position) for position in range(width)])
         stream = open_bytes(self.file)
-        stream.read(dialect.start_byte)
+        stream.read(self._dialect.start_byte)
         with arrow_csv.open_csv(stream, read, parse, convert) as reader:
-            for batch in reader:
-                columns = dict(zip(types, batch.columns, strict=True))
-                if _has_empty_row(list(columns.values())) or _spans_lines(columns[width - 1]):
-                    raise pa.ArrowInvalid
-                if 0 < len(batch) <= batch_rows:
-                    yield columns
-                    continue
-                for start in range(0, len(batch), batch_rows):
-                    yield {position: column.slice(start, batch_rows) for position, column in columns.items()}
+            yield from reader
 
     def _careful_batches(self, positions: list[int], batch_rows: int, done: int) -> Iterator[Columns]:
         width = len(self.names)
@@ -113,12 +145,22 @@ class TextPart(TablePart):
                     cells = record.cells
                     usual = len(cells) == width and cells[0].strip()
                     if usual or self._is_row(record):
+                        if self.assumed_empty:
+                            self._check_empty(record)
                         yield record
             except csv.Error as error:
                 line, cause = error.args
                 raise InvalidInputError(
                     f"{self.file}, line {line}: {cause}. Close every quote, and double those inside a cell."
                 ) from None
+
+    def _check_empty(self, record: Record) -> None:
+        for position in self.assumed_empty:
+            if record.cells[position].strip() not in MISSING:
+                raise InvalidInputError(
+                    f"{self.file}, line {record.line} has a value in column {position + 1}, which is empty "
+                    "in the first rows. Choose the coordinates with columns= (--columns)."
+                )
 
     def _is_row(self, record: Record) -> bool:
         """Whether an unusual record is a row. If so, it is brought to the table's width."""
@@ -132,7 +174,7 @@ class TextPart(TablePart):
                     self.notes = [*self.notes, note]
                 return False
             raise InvalidInputError(
-                f"{self.file}, line {line} has {len(cells)} values instead of {self._required}: "
+                f"{self.file}, line {line} has {len(cells)} value(s) instead of {self._required}: "
                 f"{self._dialect.separator.join(cells)[:60]!r}. Correct or remove the line."
             )
         cells[:] = (cells + [""] * width)[:width]

@@ -21,7 +21,6 @@ EXACT_INTEGERS = 2**53
 # BLAS wakes its threads for longer dot products.
 _SHORT = 8192
 _SAFE_SQUARES = MAX_MAGNITUDE**2 / 2
-_CACHED_VALUES = 1 << 16
 
 
 def stored_type(requested: Any) -> np.dtype[Any]:
@@ -66,12 +65,14 @@ def surely_usable(values: Array) -> bool:
         return bool(
             values.view(np.int16).max(initial=0) < 0x7C00 and values.view(np.uint16).max(initial=0) < 0xFC00
         )
+    # A sum of squares takes one pass where min and max take two; NaN and infinity carry through it.
     if values.size <= _SHORT:
-        # One call instead of two; NaN and infinity carry through the sum.
         return float(np.vdot(values, values)) < _SAFE_SQUARES
     flat = values.reshape(-1)
-    pieces = (flat[start : start + _CACHED_VALUES] for start in range(0, flat.size, _CACHED_VALUES))
-    return all(float(p.max()) <= MAX_MAGNITUDE and float(p.min()) >= -MAX_MAGNITUDE for p in pieces)
+    rest = flat.size % _SHORT
+    pieces = flat[rest:].reshape(-1, _SHORT)
+    with np.errstate(all="ignore"):
+        return surely_usable(flat[:rest]) and float(np.vecdot(pieces, pieces).max()) < _SAFE_SQUARES
 
 
 def refuse_unusable(values: Array, place: Place, column: Callable[[int], str], advice: str) -> None:

@@ -119,9 +119,7 @@ class GroundTruth(Encoder):
         with np.errstate(over="ignore"):
             distances = hits.distances.astype("<f4")
         if (np.isinf(distances) & np.isfinite(hits.distances)).any():
-            raise InvalidInputError(
-                "A distance is beyond this format's float32. Write .npz or Parquet."
-            )
+            raise InvalidInputError("A distance overflows this format's float32. Write .npz or Parquet.")
         for section, values in zip(self._sections, (counts, ids, distances), strict=True):
             section.write(values.tobytes())
 
