@@ -15,9 +15,9 @@ from engine.formats.files import FileOptions
 from engine.formats.lines import BLANKS, Record, open_lines, records
 
 _SEPARATORS = ("\t", ";", "|", ",", BLANKS)
-_SAMPLE_LINES = 200
-_SAMPLE_CHARACTERS = 1 << 15
-_FEWEST_LINES = 24
+# Lines and characters that make a sample: the longer the lines, the fewer are needed.
+_ENOUGH = ((200, 0), (24, 1 << 15), (10, 1 << 19), (4, 1 << 21))
+_MOST_LINES = 20_000
 # Rows enough to show that a column's values are all of one kind.
 _CONVINCING = 8
 
@@ -108,8 +108,8 @@ def _sample(path: str) -> list[str]:
             # Comments and empty rows say nothing about the table, however many there are.
             if line.strip(" \t\r\n,;|") and not line.startswith("#"):
                 count, size = count + 1, size + len(line)
-            enough = count >= _SAMPLE_LINES or (count >= _FEWEST_LINES and size >= _SAMPLE_CHARACTERS)
-            if enough or len(sample) >= 100 * _SAMPLE_LINES:
+            enough = any(count >= lines and size >= characters for lines, characters in _ENOUGH)
+            if enough or len(sample) >= _MOST_LINES:
                 break
     return sample or [""]
 
@@ -313,7 +313,7 @@ def _kind(cells: list[str], named: bool) -> str:
 
 
 def _mostly_numerals(cells: list[str]) -> bool:
-    values = [cell for cell in cells if cell not in _GAPS][:_FEWEST_LINES]
+    values = [cell for cell in cells if cell not in _GAPS][: 3 * _CONVINCING]
     return bool(values) and 2 * sum(map(_is_numeral, values)) >= len(values)
 
 

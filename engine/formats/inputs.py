@@ -69,6 +69,21 @@ class Input:
         return None if None in counts else sum(count or 0 for count in counts)
 
 
+def small_numbers(data: list[Any]) -> Any:
+    """A list of Python numbers, or of lists of them, as float64 if that is plainly exact; else the list."""
+    first = data[0][0] if type(data[0]) is list and data[0] else data[0]
+    if type(first) not in (float, int):
+        return data
+    try:
+        array = np.array(data)
+    except ValueError:
+        return data
+    if array.dtype.kind not in "if":
+        return data
+    array = array.astype(FLOAT64, copy=False)
+    return array if np.abs(array).max() < EXACT_INTEGERS else data
+
+
 def _unwrapped(data: Any, dimensions: int | None) -> Any:
     """A series of vectors as a list of rows, and one row of a pandas frame as a table, to keep its names."""
     series = hasattr(data, "__array__") and hasattr(data, "__len__") and getattr(data, "ndim", 1) == 1

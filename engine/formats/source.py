@@ -12,7 +12,7 @@ from engine.formats.blocks import Block, BlockReader
 from engine.formats.chunk import CHUNK_BYTES, Array, Chunk
 from engine.formats.columns import Layout, is_number, listing
 from engine.formats.files import FileOptions
-from engine.formats.inputs import Input
+from engine.formats.inputs import Input, small_numbers
 from engine.formats.labels import as_attributes, as_ids, as_keys
 from engine.formats.values import (
     FLOAT64,
@@ -242,15 +242,18 @@ def open_source(
         For text files, where their first lines leave a doubt.
     """
     target = None if dtype is None else stored_type(dtype)
-    if type(data) is np.ndarray and columns is ids is keys is attributes is None and missing == "error":
+    if type(data) is np.ndarray and columns is keys is attributes is None and missing == "error":
         rows = data[None] if data.ndim == 1 and dimensions else data
         if (
             _is_plain(rows, dimensions or rows.shape[-1] if rows.ndim else 0)
             and rows.nbytes <= chunk_bytes >> 3
             and (rows.dtype in STORED if target is None else rows.dtype == target)
+            and not isinstance(ids, str)
             and surely_usable(rows)
         ):
-            return Source(Chunk(rows, None, np.arange(len(rows))), len(rows))
+            checked = None if ids is None else as_ids(ids, _row)
+            if checked is None or len(checked) == len(rows):
+                return Source(Chunk(rows, checked, np.arange(len(rows))), len(rows))
     given = zip(_ROLES, (ids, keys, attributes), strict=True)
     labels = {role: value for role, value in given if value is not None}
     if isinstance(attributes, list | tuple) and not attributes:
@@ -285,6 +288,8 @@ def read_queries(data: Any, *, dimensions: int, layout: Layout | None = None) ->
     Nothing is rounded: float32 and float64 stay, and other types become float64. One (d,) row gives m = 1.
     A table is read with the columns in `layout`, by name where both have names.
     """
+    if type(data) is list and data:
+        data = small_numbers(data)
     if type(data) is np.ndarray and data.ndim:
         rows = data[None] if data.ndim == 1 else data
         if rows.dtype not in QUERY_TYPES and rows.dtype in STORED:

@@ -15,7 +15,6 @@ from engine.formats.labels import as_ids, as_keys, attribute_table, bad_id, plai
 from engine.formats.parts import Columns
 from engine.formats.values import FLOAT64, STORED, Place, convert
 
-_TRANSPOSED_BYTES = 1 << 18
 _LABEL_BYTES = 32
 
 
@@ -58,15 +57,29 @@ class TableReader:
         positions = self._plan.coordinates
         if self._vectors:
             return self._list_matrix(batch[positions[0]], place)
-        columns = [self._numbers(batch[position], position, place) for position in positions]
-        if len({column.dtype for column in columns}) > 1:
-            columns = [convert(column[:, None], FLOAT64, exact, place)[:, 0] for column in columns]
-        rows = len(columns[0])
-        matrix = np.empty((rows, len(columns)), columns[0].dtype)
-        # Transposing in pieces that fit the cache is several times faster than at once.
-        step = max(512, _TRANSPOSED_BYTES // matrix.strides[0]) if rows else 1
-        for start in range(0, rows, step):
-            matrix[start : start + step] = np.array([column[start : start + step] for column in columns]).T
+        columns = [batch[position] for position in positions]
+        if len(columns[0]) and (floats := self._floats(columns)) is not None:
+            return floats
+        arrays = [self._numbers(batch[position], position, place) for position in positions]
+        if len({array.dtype for array in arrays}) > 1:
+            arrays = [convert(array[:, None], FLOAT64, exact, place)[:, 0] for array in arrays]
+        return np.array(arrays).T
+
+    def _floats(self, columns: list[pa.Array]) -> Array | None:
+        """The usual cases, with few calls for each column: floats of one type, or text of plain numbers."""
+        kind = columns[0].type
+        if not all(column.type == kind for column in columns):
+            return None
+        if kind == pa.string() and self._part.decimal == ".":
+            try:
+                values: Array = pa.concat_arrays(columns).cast(pa.float64()).to_numpy()
+            except pa.ArrowInvalid:
+                return None
+            return values.reshape(len(columns), -1).T
+        if kind not in (pa.float32(), pa.float64()):
+            return None
+        batch = pa.RecordBatch.from_arrays(columns, names=[""] * len(columns))
+        matrix: Array = batch.to_tensor(null_to_nan=True).to_numpy()
         return matrix
 
     def _numbers(self, column: pa.Array, position: int, place: Place) -> Array:

@@ -27,7 +27,7 @@ from engine.formats.parts import Columns, TablePart, numbered
 _TYPES = {"number": pa.float64(), "text": pa.string(), "blank": pa.null()}
 _TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 # A cell costs about 60 bytes while it is a Python string.
-_CELLS_AT_ONCE = 1 << 16
+_CELLS_AT_ONCE = 1 << 18
 
 
 class TextPart(TablePart):
@@ -70,9 +70,8 @@ class TextPart(TablePart):
                 for batch in regular:
                     rows = len(next(iter(batch.values())))
                     for start in range(0, rows, batch_rows):
-                        yield {
-                            position: column.slice(start, batch_rows) for position, column in batch.items()
-                        }
+                        whole = rows <= batch_rows
+                        yield batch if whole else {p: c.slice(start, batch_rows) for p, c in batch.items()}
                     done += rows
             except (pa.ArrowInvalid, OSError):
                 pass  # The second reader either copes, or finds the line and the cause.
@@ -124,7 +123,7 @@ class TextPart(TablePart):
 
     def _careful_batches(self, positions: list[int], batch_rows: int, done: int) -> Iterator[Columns]:
         width = len(self.names)
-        step = min(batch_rows, max(256, _CELLS_AT_ONCE // width))
+        step = min(batch_rows, max(8, _CELLS_AT_ONCE // width))
         with closing(self._records()) as found:
             rows = (record.cells for record in islice(found, done, None))
             while True:

@@ -143,6 +143,14 @@ def test_exact_accepts_just_what_the_type_holds(rows, dtype):
             open_source(rows, dtype=dtype, exact=True)
 
 
+@pytest.mark.parametrize(
+    "query", [[0.5, 2**53 + 1], [[1, 2**53 + 1]], [1, "2"], [1, None], [[1, 2], [3]], [1]]
+)
+def test_a_listed_query_is_never_altered(query):
+    with pytest.raises(InvalidInputError):
+        read_queries(query, dimensions=2)
+
+
 def test_one_row_takes_single_labels(read):
     got = read([1, 2], dimensions=2, ids=2**53 + 1, keys="a,b", attributes={"site": "east", "year": 1990})
     assert (got.rows, got.ids, got.keys) == ([[1, 2]], [2**53 + 1], ["a,b"])

@@ -179,3 +179,11 @@ def test_library_types_become_plain_ones(read):
         assert (got.rows, got.attributes) == ([[1], [1]], {"s": ["a", None]})
         whole = read(np.zeros((2, 1)), attributes=frame, keys=frame["s"][[0, 0]])
         assert whole.chunks[0].attributes["s"].type == whole.chunks[0].keys.type == pa.string()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "int8"])
+def test_nulls_stay_in_their_rows_across_chunks(read, dtype):
+    rows, gaps = np.arange(100).reshape(50, 2).astype(dtype), np.arange(50) % 7 == 3
+    table = pa.table({"x": rows[:, 0], "y": pa.array(rows[:, 1], mask=gaps)})
+    got = read(table, missing="drop", chunk_bytes=80)
+    assert (got.rows, got.vectors.dtype) == (rows[~gaps].tolist(), dtype)

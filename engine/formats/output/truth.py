@@ -127,6 +127,6 @@ class GroundTruth(Encoder):
         largest = 2**32 - 2 if self._sections else 2**31 - 1
         if values.max(initial=0) > largest:
             raise InvalidInputError(
-                f"The {what} {values.max()} is beyond this format's limit of {largest}. Write .npz or Parquet."
+                f"The {what} {values.max()} is over this format's limit of {largest}. Write .npz or Parquet."
             )
         return values.astype("<u4")
