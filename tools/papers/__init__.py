@@ -1,0 +1,1 @@
+"""The experiments of the CTree and SC-VPTI papers, with their baselines."""
