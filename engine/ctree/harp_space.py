@@ -1,0 +1,94 @@
+"""The space in which HARP works: the dimensions that can show a cluster, at unit variance.
+
+With every global variance at 1, a dimension's relevance to a cluster is 1 − the cluster's variance.
+"""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import kolmogorov
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.intp]
+
+UNIFORMITY_LEVEL = 0.05
+# In ranges of the fitted sample. Keeps the squares of far-off rows finite.
+FARTHEST = 1e6
+
+
+class Histograms(NamedTuple):
+    """Per dimension, √N bins of equal width over the sample's range."""
+
+    start: Floats
+    width: Floats
+    cumulative: Floats
+    """(dimensions, bins + 1): the share of the rows below each bin edge."""
+
+
+class Space(NamedTuple):
+    """The map from a row to its standardized, informative dimensions."""
+
+    columns: Integers
+    low: Floats
+    span: Floats
+    mean: Floats
+    deviation: Floats
+
+    def project(self, rows: NDArray[np.floating]) -> Floats:
+        with np.errstate(over="ignore"):
+            points: Floats = (rows[:, self.columns] - self.low) / self.span
+        np.clip(points, -FARTHEST, FARTHEST, out=points)
+        points -= self.mean
+        points /= self.deviation
+        return np.ascontiguousarray(points)
+
+
+def fit_space(sample: Floats) -> Space:
+    """Leave out constant dimensions, and uniform ones unless there is no other kind."""
+    low, span = sample.min(axis=0), np.ptp(sample, axis=0)
+    columns = np.flatnonzero(span > 0)
+    # Dividing by the range first keeps the variance of tiny values from underflowing.
+    unit = (sample[:, columns] - low[columns]) / span[columns]
+    uneven = ~_looks_uniform(unit)
+    if uneven.any():
+        columns, unit = columns[uneven], unit[:, uneven]
+    return Space(columns, low[columns], span[columns], unit.mean(axis=0), unit.std(axis=0))
+
+
+def _looks_uniform(unit: Floats) -> NDArray[np.bool_]:
+    """The Kolmogorov–Smirnov test of each column against the uniform distribution on [0, 1]."""
+    count = len(unit)
+    excess = np.sort(unit, axis=0) - (np.arange(count)[:, None] + 0.5) / count
+    statistic = np.abs(excess).max(axis=0) + 0.5 / count
+    return np.asarray(kolmogorov(np.sqrt(count) * statistic) > UNIFORMITY_LEVEL)
+
+
+def fit_histograms(points: Floats) -> Histograms:
+    bins = max(1, int(np.sqrt(len(points))))
+    start, width = points.min(axis=0), np.ptp(points, axis=0) / bins
+    places = np.minimum(((points - start) / width).astype(np.intp), bins - 1)
+    cumulative = np.zeros((points.shape[1], bins + 1))
+    for dimension, column in enumerate(places.T):
+        cumulative[dimension, 1:] = np.bincount(column, minlength=bins).cumsum() / len(points)
+    return Histograms(start, width, cumulative)
+
+
+@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+def validate(histograms: Histograms, means: Floats, variances: Floats) -> NDArray[np.bool_]:
+    """For each cluster and dimension: are the bins under μ ± 2s at least averagely full?
+
+    A cluster that is narrow where the data are sparse is narrow by chance.
+    """
+    bins = histograms.cumulative.shape[1] - 1
+    valid = np.empty(means.shape, np.bool_)
+    for cluster in range(means.shape[0]):
+        for dimension in range(means.shape[1]):
+            centre = (means[cluster, dimension] - histograms.start[dimension]) / histograms.width[dimension]
+            reach = 2 * np.sqrt(variances[cluster, dimension]) / histograms.width[dimension]
+            first = min(max(int(centre - reach), 0), bins - 1)
+            end = min(max(int(centre + reach), first) + 1, bins)
+            share = histograms.cumulative[dimension, end] - histograms.cumulative[dimension, first]
+            valid[cluster, dimension] = share * bins >= end - first - 1e-9
+    return valid
