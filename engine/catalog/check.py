@@ -1,11 +1,11 @@
 """Verification: every checksum, and every invariant that ties the catalog and the files together."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.catalog import masks
 from engine.catalog.commits import read_commit
 from engine.catalog.entries import read_note
@@ -13,6 +13,7 @@ from engine.catalog.folder import CATALOG, NOTE
 from engine.catalog.part import Part, StoredPart
 from engine.catalog.snapshot import Snapshot
 from engine.errors import CorruptIndexError
+from engine.segment import Segment
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,10 @@ class Report:
         return self.ok
 
 
-def verify(path: str | os.PathLike[str]) -> Report:
+def verify(path: str | os.PathLike[str], audit: Callable[[Segment], list[str]] | None = None) -> Report:
     """Read all of an index's latest commit and report any damage. Writers may carry on meanwhile.
+
+    `audit` checks a segment's tree and sketches, which takes a search.
 
     Raises
     ------
@@ -52,7 +55,7 @@ def verify(path: str | os.PathLike[str]) -> Report:
             f"{folder / NOTE} is missing or damaged. No row is lost, and the next change repairs it."
         )
     for part in snapshot.stored:
-        problems += part.segment.problems()
+        problems += part.segment.problems() or (audit(part.segment) if audit else [])
         for file in filter(None, (part.files.table_file, part.deletions)):
             problems += file.problems()
     # Files can only be compared once each is known to be as it was written.
@@ -93,7 +96,7 @@ def _count_problems(snapshot: Snapshot, part: StoredPart) -> Iterator[str]:
         )
 
 
-def _id_problems(snapshot: Snapshot, part: Part, name: Path, live_ids: Ints) -> Iterator[str]:
+def _id_problems(snapshot: Snapshot, part: Part, name: Path, live_ids: IntArray) -> Iterator[str]:
     if len(live_ids) and int(live_ids.max()) >= snapshot.next_id:
         yield f"{name} holds an id that the catalog would give out again."
     for older in snapshot.stored:

@@ -1,0 +1,1 @@
+"""The CTree: clusters, split around medoids, bounded by spheres and boxes."""

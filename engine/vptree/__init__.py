@@ -1,0 +1,1 @@
+"""The VP-tree: clusters, halved around vantage points, bounded by shells."""

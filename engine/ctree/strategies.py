@@ -1,0 +1,40 @@
+"""The order in which a search takes a node's entries. Order changes the cost, never the answer.
+
+MDS, ADS and ODS are the CTree paper's, and go depth first.
+"""
+
+from engine.kernels.compiler import inline, kernel
+from engine.kernels.lanes import LANES, Lanes, lane, load, only, splat
+from engine.kernels.scalars import greater, lesser
+from engine.kernels.spans import Floats
+from engine.pager.nodes import END, MEAN_FOURTH, MEAN_SQUARE, RADIUS, START, NodeShape, entry_of, spreads_of
+
+STRATEGIES = ("auto", "best-first", "mds", "ads", "ods")
+AUTO, BEST_FIRST, MDS, ADS, ODS = range(len(STRATEGIES))
+LIKELIEST_FIRST = len(STRATEGIES)
+"""Best first by the distance to each centre, which finds near rows sooner than a lower bound does."""
+
+
+@inline
+def _normal_quantile(chance: float) -> float:
+    """Tukey's lambda approximation, which is good enough for an order."""
+    quantile: float = 4.91 * (chance**0.14 - (1.0 - chance) ** 0.14)
+    return quantile
+
+
+@kernel
+def expected_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, wanted: int) -> Lanes:
+    """ODS: the distance to each entry's `wanted`-th nearest row, if squared distances are normal."""
+    spreads = spreads_of(shape, node)
+    expected = load(spreads, RADIUS)
+    for slot in range(LANES):
+        rows = entry_of(node, slot)[END] - entry_of(node, slot)[START]
+        if rows > 0:
+            centre, radius = lane(centre_distances, slot), spreads[RADIUS + slot]
+            mean = spreads[MEAN_SQUARE + slot]
+            variance = greater(spreads[MEAN_FOURTH + slot] - mean * mean, 0.0)
+            deviation = (4.0 * centre * centre * mean / shape.axes + variance) ** 0.5
+            square = centre * centre + mean + _normal_quantile(lesser(wanted, rows) / (rows + 1)) * deviation
+            clipped = lesser(greater(greater(square, 0.0) ** 0.5, centre - radius), centre + radius)
+            expected = only(splat(clipped), 1 << slot, expected)
+    return expected

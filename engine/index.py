@@ -1,0 +1,326 @@
+"""The handle that users hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from engine.catalog import Snapshot, Store
+from engine.ctree.strategies import STRATEGIES
+from engine.errors import ClosedIndexError, InvalidInputError
+from engine.formats import Chunk, Source, open_source
+from engine.info import Explanation, Info, describe, explanation
+from engine.pairs import Pairs, cross_join, graph_pieces, self_join, whole_graph
+from engine.querying import Querier
+from engine.results import GraphResult, RadiusResult, SearchResult
+from engine.search.report import QueryIO, TotalIO
+from engine.search.request import Request, checked_limits, nearest_request, one_of, whole_number
+from engine.search.state import COUNT, HITS, NEAREST, WITHIN
+from engine.sizes import parse_memory
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_FIRST_NEAREST, _MOST_NEAREST = 16, 1 << 16
+
+
+class Index:
+    """An open index. Get one from `engine.open` or `engine.build`.
+
+    It can be shared by threads, used after a fork, and pickled, which reopens the latest commit.
+    It sees the commit that it opened until `refresh` is called or it makes a change itself.
+
+    Attributes
+    ----------
+    io : TotalIO
+        What has been read since opening, or since `io.reset()`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        writable: bool = False,
+        memory: int | str = "1GB",
+        timeout: float = 10.0,
+        on_damage: Callable[[str], None] | None = None,
+    ) -> None:
+        self._arguments = (writable, memory, timeout)
+        self._store = Store(
+            path, writable=writable, memory=parse_memory(memory), timeout=timeout, on_damage=on_damage
+        )
+        self._on_damage = on_damage
+        self._latest_querier: Querier | None = None
+        self.io = TotalIO()
+
+    @property
+    def path(self) -> Path:
+        return self._store.path
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The catalog's view of what this thread sees. For the engine's own modules; it may change."""
+        return self._store.snapshot
+
+    @property
+    def info(self) -> Info:
+        return describe(self.snapshot)
+
+    def __len__(self) -> int:
+        return self.snapshot.rows
+
+    def _querier(self) -> Querier:
+        snapshot, querier = self._store.snapshot, self._latest_querier
+        if querier is None or querier.snapshot is not snapshot:
+            querier = self._latest_querier = Querier(snapshot, self.io)
+        return querier
+
+    def search(
+        self,
+        queries: Any,
+        k: int = 10,
+        *,
+        max_distance: float | None = None,
+        where: str | None = None,
+        allow: Any = None,
+        strategy: str = "auto",
+        max_pages: int | None = None,
+        eps: float = 0.0,
+        threads: int | None = None,
+    ) -> SearchResult:
+        """The k nearest rows of each query, ordered by (distance, id).
+
+        Parameters
+        ----------
+        queries
+            (m, d) rows, a table or a file; or one (d,) row, which counts as m = 1.
+        max_distance
+            Leave out rows farther than this.
+        where
+            A SQL condition on attributes, such as `"year >= 1990"`.
+        allow
+            Return only these ids.
+        strategy
+            "auto" may share work among the queries. "best-first", "mds", "ads" and "ods" run each
+            alone, with reproducible page counts. All give the same answer.
+        max_pages
+            Read at most this many pages per query. Distances are true, but nearer rows may be missed.
+        eps
+            Accept a k-th distance of up to d + eps·|d|, where d is the true one.
+        threads
+            None for every core.
+        """
+        options = (type(k), where, k, max_distance, strategy, max_pages, eps)
+        return self._querier().search(queries, options, allow, threads)
+
+    def search_radius(
+        self,
+        queries: Any,
+        radius: Any,
+        *,
+        where: str | None = None,
+        allow: Any = None,
+        strategy: str = "auto",
+        threads: int | None = None,
+    ) -> RadiusResult:
+        """Every row at most `radius` from each query: one number, or one per query."""
+        querier = self._querier()
+        rows, limits = self._rows_and_limits(querier, queries, radius)
+        plan = querier.plan(Request(WITHIN, strategy=one_of(strategy, "strategy", STRATEGIES)), where, allow)
+        return querier.with_columns(RadiusResult(*plan.within(rows, limits, threads), querier.scale))
+
+    def count_radius(
+        self,
+        queries: Any,
+        radius: Any,
+        *,
+        where: str | None = None,
+        allow: Any = None,
+        threads: int | None = None,
+    ) -> np.ndarray:
+        """How many rows `search_radius` would return for each query, in bounded memory."""
+        querier = self._querier()
+        rows, limits = self._rows_and_limits(querier, queries, radius)
+        return querier.plan(Request(COUNT), where, allow).count(rows, limits, threads)[:, HITS].copy()
+
+    @staticmethod
+    def _rows_and_limits(querier: Querier, queries: Any, radius: Any) -> tuple[np.ndarray, np.ndarray]:
+        rows = querier.checked(queries)
+        return rows, checked_limits(radius, "radius", querier.snapshot.settings.metric, len(rows))
+
+    @staticmethod
+    def _one_row(querier: Querier, query: Any) -> np.ndarray:
+        rows = querier.checked(query)
+        if len(rows) != 1:
+            raise InvalidInputError(f"this takes one query, not {len(rows)}")
+        return rows.copy()
+
+    def nearest(
+        self, query: Any, *, where: str | None = None, allow: Any = None
+    ) -> Iterator[tuple[float, int]]:
+        """Every row as (distance, id), nearest first, found as they are asked for."""
+        querier = self._querier()
+        row, request = self._one_row(querier, query), Request(NEAREST, _FIRST_NEAREST)
+
+        def pages_of_hits(request: Request) -> Iterator[tuple[float, int]]:
+            while True:
+                distances, ids, counters = querier.plan(request, where, allow).nearest(row, 1)
+                count = counters[0, HITS]
+                yield from zip(distances[0, :count].tolist(), ids[0, :count].tolist(), strict=True)
+                if count < request.k:
+                    return
+                after = (float(distances[0, -1]), int(ids[0, -1]))
+                request = replace(request, k=min(4 * request.k, _MOST_NEAREST), after=after)
+
+        querier.snapshot.select(where, allow)  # a bad filter fails here, not at the first hit
+        return pages_of_hits(request)
+
+    def join(
+        self, radius: float, other: Index | None = None, *, threads: int | None = None
+    ) -> Iterator[Pairs]:
+        """All pairs at most `radius` apart, as arrays (left ids, right ids, distances), a chunk at a time.
+
+        Left ids are this index's, and right ids the other's. Without `other`, each pair of this
+        index's rows comes once, the lesser id on the left. Chunks are in no particular order.
+        """
+        querier = self._querier()
+        radius = float(checked_limits(radius, "radius", querier.snapshot.settings.metric, 1)[0])
+        if other is None:
+            return self_join(querier, radius, threads)
+        if not isinstance(other, Index):
+            raise InvalidInputError(
+                f"other must be an open index, not {type(other).__name__}: use engine.open"
+            )
+        return cross_join(querier, other._querier(), radius, threads)
+
+    def knn_graph(self, k: int, *, threads: int | None = None) -> GraphResult:
+        """The k nearest other rows of every row, in order of id."""
+        return whole_graph(self._querier(), whole_number(k, "k"), threads)
+
+    def knn_graph_chunks(self, k: int, *, threads: int | None = None) -> Iterator[GraphResult]:
+        """The same graph in pieces, in bounded memory and no particular order."""
+        querier = self._querier()
+        return map(querier.with_columns, graph_pieces(querier, whole_number(k, "k"), threads))
+
+    def explain(
+        self,
+        query: Any,
+        k: int = 10,
+        *,
+        radius: float | None = None,
+        where: str | None = None,
+        strategy: str = "auto",
+        max_pages: int | None = None,
+    ) -> Explanation:
+        """Run one query, and report the rows and pages that each level of the cascade removed."""
+        querier = self._querier()
+        request = nearest_request(querier.snapshot.settings.metric, k, radius, strategy, max_pages, 0.0)
+        plan = querier.plan(request if radius is None else replace(request, goal=WITHIN), where)
+        counters, touched = plan.pages_touched(self._one_row(querier, query))
+        return explanation(querier.scale[1], plan.segments, touched, QueryIO(counters, *querier.scale))
+
+    def get(self, ids: Any) -> np.ndarray:
+        """The stored rows, bit for bit. An unknown id is an error."""
+        return self.snapshot.get(ids)
+
+    def attributes(self, ids: Any) -> pa.Table:
+        return self.snapshot.attributes(ids)
+
+    def ids_of(self, keys: Any) -> np.ndarray:
+        return self.snapshot.ids_of(keys)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Every row, with its id, key and attributes, in bounded memory and no particular order."""
+        return self.snapshot.chunks(self._on_damage)
+
+    def evict(self) -> None:
+        """Drop the index from the OS's cache, so that the next query reads from the device.
+
+        Pages that another handle or process has mapped stay cached.
+        """
+        snapshot = self.snapshot
+        for pages in (*(part.segment.pages for part in snapshot.stored), *snapshot.column_pages):
+            pages.evict()
+
+    def _source(self, vectors: Any, **labels: Any) -> Source:
+        settings = self.snapshot.settings
+        return open_source(
+            vectors,
+            dtype=settings.dtype,
+            exact=True,
+            dimensions=settings.dimensions,
+            layout=self.snapshot.layout,
+            **labels,
+        )
+
+    def add(self, vectors: Any, ids: Any = None, keys: Any = None, attributes: Any = None) -> np.ndarray:
+        """Add rows, durably, and return their ids. An id or key that exists is an error."""
+        return self.put(self._source(vectors, ids=ids, keys=keys, attributes=attributes))
+
+    def upsert(self, vectors: Any, ids: Any = None, keys: Any = None, attributes: Any = None) -> np.ndarray:
+        """Add or replace rows by id or key, and return their ids. Attributes that are not given are kept."""
+        return self.put(self._source(vectors, ids=ids, keys=keys, attributes=attributes), replace=True)
+
+    def put(self, source: Source, replace: bool = False) -> np.ndarray:
+        """`add`, or `upsert` if `replace`, for an input opened with `engine.formats.open_source`."""
+        self._latest_querier = None
+        return self._store.upsert(source) if replace else self._store.add(source)
+
+    def delete(self, ids: Any = None, *, keys: Any = None, where: str | None = None) -> int:
+        """Delete rows by id, key or condition, and return how many. Unknown ones are ignored."""
+        self._latest_querier = None
+        return self._store.delete(ids, keys, where)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Self]:
+        """Commit this thread's changes in the block together, or none of them if it raises."""
+        try:
+            with self._store.transaction():
+                yield self
+        finally:
+            self._latest_querier = None
+
+    def compact(self, progress: Callable[[str, int, int | None], None] | None = None) -> None:
+        """Rewrite the index as one segment, without its deleted rows."""
+        self._latest_querier = None
+        self._store.compact(progress)
+
+    def refresh(self) -> None:
+        """Move to the latest commit."""
+        self._latest_querier = None
+        self._store.refresh()
+
+    def close(self) -> None:
+        """Let go of the files. Results stay usable, and queries under way finish."""
+        self._store.close()
+        self._latest_querier = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.path, *self._arguments)
+
+    def __repr__(self) -> str:
+        try:
+            info = self.info
+        except ClosedIndexError:
+            return f"<closed nearpage index {str(self.path)!r}>"
+        return (
+            f"<nearpage index {str(self.path)!r}: {info.rows:,} × {info.dimensions} {info.dtype}, "
+            f"{info.metric}, {info.tree}>"
+        )
+
+    def _repr_html_(self) -> str | None:
+        try:
+            return self.info._repr_html_()
+        except ClosedIndexError:
+            return None

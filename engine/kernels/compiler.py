@@ -1,0 +1,219 @@
+"""How Python functions become machine code.
+
+- An *entry point* is called from Python. It is compiled on first use, cached on disk, and runs
+  without the GIL.
+- A *kernel* is called only from compiled code. Numba would optimise and assemble each one, and then
+  again inside every caller; here a kernel stays LLVM IR until its entry point is compiled.
+- An *instruction* emits a few lines of LLVM IR in place.
+
+Nothing compiled allocates memory or counts references: callers own every buffer.
+"""
+
+import functools
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from llvmlite import ir
+from numba import config, njit, types
+from numba.core import caching, cgutils, codegen, compiler
+from numba.core.imputils import lower_builtin
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+Value = Any
+"""An LLVM value."""
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+
+_COMPILED_PACKAGES = ("kernels", "pager", "sketch", "ctree", "vptree", "segment", "search", "attributes")
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
+
+
+def numba_type(annotation: Any) -> Any:
+    """The Numba type that an annotation stands for, or None if it allows several."""
+    return _SCALARS.get(annotation) or getattr(annotation, "numba_type", None)
+
+
+class Emitter:
+    """An LLVM IR builder, with the Numba context and argument types of the call being lowered."""
+
+    def __init__(self, context: Any, builder: Any, argument_types: tuple[Any, ...] = ()) -> None:
+        self.context, self.builder, self.types = context, builder, argument_types
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.builder, name)
+
+    def call_named(self, name: str, result: Any, *arguments: Value) -> Value:
+        """Call an LLVM intrinsic or a C function. By name, because an address cannot be cached."""
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.call(cgutils.get_or_insert_function(self.module, signature, name), arguments)
+
+    def has(self, feature: str) -> bool:
+        """Whether the CPU being compiled for has this feature. Using one that it lacks is fatal."""
+        return f"+{feature}" in self.context.codegen().magic_tuple()[2].split(",")
+
+
+def _register(function: Callable[..., Any], typer: Callable[..., Any], lowerer: Callable[..., Any]) -> None:
+    """Let compiled code call `function`. Scalar arguments are converted as their annotations say."""
+
+    def generic(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        declared = [each.annotation for each in inspect.signature(function).parameters.values()]
+        pairs = zip(declared[len(declared) - len(arguments) :], arguments, strict=True)
+        converted = tuple(numba_type(wanted) or types.unliteral(given) for wanted, given in pairs)
+        return typer(converted)(*converted)
+
+    template = type(function.__name__, (templates.AbstractTemplate,), {"key": function, "generic": generic})
+    templates.infer_global(function, types.Function(template))
+    lower_builtin(function, types.VarArg(types.Any))(lowerer)
+
+
+def _instruction(emit: Callable[..., Value], result: Callable[[tuple[Any, ...]], Any]) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+        value = emit(Emitter(context, builder, signature.args), *arguments)
+        return context.get_dummy_value() if value is None else value
+
+    _register(emit, result, lower)
+    return emit
+
+
+def instruction(result: type[R]) -> Callable[[Callable[Concatenate[Emitter, P], Value]], Callable[P, R]]:
+    """Define an instruction that gives a `result`. Compiled code calls it without the emitter."""
+
+    def define(emit: Callable[Concatenate[Emitter, P], Value]) -> Callable[P, R]:
+        defined: Callable[P, R] = _instruction(emit, lambda _: numba_type(result))
+        return defined
+
+    return define
+
+
+def effect(emit: Callable[Concatenate[Emitter, P], None]) -> Callable[P, None]:
+    """Define an instruction that gives nothing."""
+    defined: Callable[P, None] = _instruction(emit, lambda _: types.none)
+    return defined
+
+
+def same_type(emit: Callable[Concatenate[Emitter, R, P], Value]) -> Callable[Concatenate[R, P], R]:
+    """Define an instruction whose result has the type of its first argument."""
+    defined: Callable[Concatenate[R, P], R] = _instruction(emit, lambda arguments: arguments[0])
+    return defined
+
+
+def _keep_as_ir(library: Any) -> None:
+    """Stop a Numba code library from optimising and assembling what it is given."""
+
+    def mark_finalized() -> None:
+        library._finalized = True
+
+    library._optimize_functions = lambda module: None
+    library._optimize_final_module = lambda: None
+    library._finalize_final_module = mark_finalized
+
+
+def _define_kernel(function: F, always_inline: bool) -> F:
+    @functools.cache
+    def compiled(arguments: tuple[Any, ...]) -> Any:
+        flags = compiler.Flags()
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.error_model, flags.forceinline = "numpy", always_inline
+        target = cpu_target.target_context
+        library = codegen.JITCodeLibrary(target.codegen(), function.__name__)
+        _keep_as_ir(library)
+        result = numba_type(function.__annotations__["return"])
+        return compiler.compile_extra(
+            cpu_target.typing_context, target, function, arguments, result, flags, {}, library
+        )
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+        callee = compiled(signature.args)
+        context.add_linking_libs([callee.library])
+        return context.call_internal(builder, callee.fndesc, signature, arguments)
+
+    _register(function, lambda arguments: compiled(arguments).signature.return_type, lower)
+    return function
+
+
+def kernel(function: F) -> F:
+    """Define a function that only compiled code calls."""
+    return _define_kernel(function, always_inline=False)
+
+
+def inline(function: F) -> F:
+    """Define a kernel that becomes part of each caller."""
+    return _define_kernel(function, always_inline=True)
+
+
+@functools.cache
+def _source_digest() -> str:
+    root = Path(__file__).parent.parent
+    digest = hashlib.sha256()
+    for package in _COMPILED_PACKAGES:
+        for file in sorted((root / package).glob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _disk_cache(function: Callable[..., Any]) -> Any:
+    """Numba's cache, keyed on every kernel's source: by itself it watches one file."""
+    try:
+        cache = caching.FunctionCache(function)
+    except RuntimeError:  # no folder can be written: compile in each process
+        return caching.NullCache()
+    name = cache._impl.filename_base + ("-checked" if config.BOUNDSCHECK else "")
+    cache._cache_file = caching.IndexDataCacheFile(cache.cache_path, name, _source_digest())
+    # The public method first imports all of Numba's NumPy support, which these kernels do not use.
+    cache.load_overload = cache._load_overload
+    return cache
+
+
+class EntryPoint:
+    """A compiled function that Python calls, with structs and contiguous arrays as its annotations say.
+
+    An array is taken as raw memory, whatever its dtype. Safe to call from several threads.
+    """
+
+    defined: list["EntryPoint"] = []  # noqa: RUF012
+    _announced = False
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.__doc__ = function.__doc__
+        EntryPoint.defined.append(self)
+
+    @functools.cached_property
+    def compiled(self) -> Callable[..., Any]:
+        """The machine code, to call with no dispatch on types."""
+        parameters = inspect.signature(self._function).parameters.values()
+        signature = tuple(numba_type(parameter.annotation) for parameter in parameters)
+        options = {"nogil": True, "_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+        dispatcher = self._dispatcher = njit(**options)(self._function)
+        cache = _disk_cache(self._function)
+        load = cache.load_overload
+
+        def load_or_announce(*arguments: Any) -> Any:
+            found = load(*arguments)
+            if found is None:
+                self._announce()
+            return found
+
+        cache.load_overload = load_or_announce
+        dispatcher._cache = cache
+        code: Callable[..., Any] = dispatcher.compile(signature)
+        return code
+
+    @staticmethod
+    def _announce() -> None:
+        if not EntryPoint._announced and sys.stderr is not None and sys.stderr.isatty():
+            print("nearpage: compiling kernels for this CPU, once per installation", file=sys.stderr)
+        EntryPoint._announced = True
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compiled(*arguments)

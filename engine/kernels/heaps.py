@@ -1,0 +1,63 @@
+"""Binary heaps in spans: a min-heap of integers, and a max-heap of hits ordered by (distance, id)."""
+
+from engine.kernels.compiler import inline, kernel
+from engine.kernels.spans import Doubles, Longs
+
+
+@kernel
+def push(heap: Longs, size: int, value: int) -> None:
+    """Add to a min-heap of `size` values."""
+    while size > 0 and value < heap[(size - 1) >> 1]:
+        heap[size] = heap[(size - 1) >> 1]
+        size = (size - 1) >> 1
+    heap[size] = value
+
+
+@kernel
+def sink(heap: Longs, size: int, hole: int, value: int) -> None:
+    """Put `value` at `hole` of a min-heap, or as far below as it belongs."""
+    child = 2 * hole + 1
+    while child < size:
+        if child + 1 < size:
+            child += heap[child + 1] < heap[child]
+        if value <= heap[child]:
+            break
+        heap[hole] = heap[child]
+        hole, child = child, 2 * child + 1
+    heap[hole] = value
+
+
+@inline
+def precedes(distance: float, row_id: int, other_distance: float, other_id: int) -> bool:
+    """The order of every answer."""
+    return (distance < other_distance) | ((distance == other_distance) & (row_id < other_id))
+
+
+@kernel
+def sink_hit(distances: Doubles, ids: Longs, size: int, hole: int, distance: float, row_id: int) -> None:
+    """Put a hit at `hole` of a max-heap, or as far below as it belongs."""
+    child = 2 * hole + 1
+    while child < size:
+        if child + 1 < size:
+            child += precedes(distances[child], ids[child], distances[child + 1], ids[child + 1])
+        if not precedes(distance, row_id, distances[child], ids[child]):
+            break
+        distances[hole], ids[hole] = distances[child], ids[child]
+        hole, child = child, 2 * child + 1
+    distances[hole], ids[hole] = distance, row_id
+
+
+@kernel
+def heapify_hits(distances: Doubles, ids: Longs, size: int) -> None:
+    for hole in range((size >> 1) - 1, -1, -1):
+        sink_hit(distances, ids, size, hole, distances[hole], ids[hole])
+
+
+@kernel
+def sort_hits(distances: Doubles, ids: Longs, size: int) -> None:
+    """Put the first `size` hits in order."""
+    heapify_hits(distances, ids, size)
+    for last in range(size - 1, 0, -1):
+        distance, row_id = distances[last], ids[last]
+        distances[last], ids[last] = distances[0], ids[0]
+        sink_hit(distances, ids, last, 0, distance, row_id)

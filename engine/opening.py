@@ -1,0 +1,44 @@
+"""Opening and checking an index that exists."""
+
+import os
+from collections.abc import Callable
+
+from engine import catalog
+from engine.index import Index
+from engine.kernels.compiler import EntryPoint
+from engine.search.audit import search_problems
+
+
+def open(
+    path: str | os.PathLike[str],
+    writable: bool = False,
+    *,
+    memory: int | str = "1GB",
+    timeout: float = 10.0,
+    on_damage: Callable[[str], None] | None = None,
+) -> Index:
+    """Open an index. This costs the same at any size.
+
+    Parameters
+    ----------
+    writable
+        Allow changes. Other writers are held off only while one is being made.
+    memory
+        The private memory that writing or merging a segment may use.
+    timeout
+        Seconds to wait for another writer before `IndexBusyError`.
+    on_damage
+        For salvage through `Index.chunks`: whatever cannot be read is described to it and left out.
+    """
+    return Index(path, writable, memory, timeout, on_damage)
+
+
+def verify(path: str | os.PathLike[str]) -> catalog.Report:
+    """Read a whole index and check every checksum and invariant. Damage is reported, never raised."""
+    return catalog.verify(path, search_problems)
+
+
+def warmup() -> None:
+    """Compile every kernel into the cache now, so that no later call has to."""
+    for entry_point in EntryPoint.defined:
+        entry_point.compiled  # noqa: B018

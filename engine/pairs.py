@@ -1,0 +1,116 @@
+"""Queries whose queries are an index's own rows: radius joins and neighbour graphs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from engine.catalog import Part
+from engine.errors import InvalidInputError, ResultTooLargeError
+from engine.querying import Querier
+from engine.results import GraphResult
+from engine.search.plan import MOST_HITS, Plan, too_large
+from engine.search.request import Request
+from engine.search.state import COUNTERS, HITS, NEAREST, WITHIN
+
+Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+_PAIRS_AT_ONCE = 1 << 21
+_FIRST_BATCH = 256
+
+
+def _live_rows(part: Part) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """(positions, vectors, ids) in tree order, so that one query's pages are still cached for the next."""
+    for positions, vectors, ids in part.segment.chunks():
+        if part.live is None:
+            yield positions, vectors, ids
+        elif (is_live := (part.live[positions >> 3] >> (positions & 7) & 1).astype(bool)).any():
+            yield positions[is_live], vectors[is_live], ids[is_live]
+
+
+def _pairs(plan: Plan, part: Part, radius: float, threads: int | None, later_only: bool) -> Iterator[Pairs]:
+    """The part's rows against a plan, in batches sized to keep the pairs in memory bounded."""
+    batch = _FIRST_BATCH
+    for positions, vectors, ids in _live_rows(part):
+        windows = np.column_stack([positions + 1, np.full_like(positions, part.segment.positions)])
+        start = 0
+        while start < len(ids):
+            at = slice(start, start + batch)
+            count = len(ids[at])
+            try:
+                distances, others, counters = plan.within(
+                    vectors[at],
+                    np.full(count, radius),
+                    threads,
+                    windows[at] if later_only else windows[:0],
+                    most_hits=2 * _PAIRS_AT_ONCE if count > 1 else None,
+                )
+            except ResultTooLargeError:
+                if count == 1:
+                    raise
+                batch = max(count // 4, 1)
+                continue
+            start += count
+            batch = min(4 * batch, 1 << 16, max(count * _PAIRS_AT_ONCE // (len(others) + 1), 1))
+            if len(others):
+                yield np.repeat(ids[at], counters[:, HITS]), others, distances
+
+
+def self_join(querier: Querier, radius: float, threads: int | None) -> Iterator[Pairs]:
+    """Each pair once, the lesser id first: a row looks only at later positions and later parts."""
+    for number, part in enumerate(querier.snapshot.parts):
+        for searched, later_only in ((slice(number, number + 1), True), (slice(number + 1, None), False)):
+            plan = querier.plan(Request(WITHIN), parts=searched)
+            if plan.segments:
+                for left, right, distances in _pairs(plan, part, radius, threads, later_only):
+                    yield np.minimum(left, right), np.maximum(left, right), distances
+
+
+def cross_join(left: Querier, right: Querier, radius: float, threads: int | None) -> Iterator[Pairs]:
+    ours, theirs = left.snapshot.settings, right.snapshot.settings
+    for name in ("dimensions", "metric"):
+        if getattr(ours, name) != getattr(theirs, name):
+            raise InvalidInputError(
+                f"a join needs the same {name} in both indexes, not {getattr(ours, name)} and {getattr(theirs, name)}"
+            )
+    if ours.scales and theirs.scales and ours.scales != theirs.scales:
+        raise InvalidInputError(
+            "a join needs the same scales in both indexes: build one with scales=other.info.scales"
+        )
+    plan = right.plan(Request(WITHIN))
+    return (pairs for part in left.snapshot.parts for pairs in _pairs(plan, part, radius, threads, False))
+
+
+def graph_pieces(querier: Querier, k: int, threads: int | None) -> Iterator[GraphResult]:
+    """The neighbour graph, some rows at a time, without keys or attributes."""
+    plan, step = querier.plan(Request(NEAREST, k + 1)), max(1, _PAIRS_AT_ONCE // (k + 1))
+    for part in querier.snapshot.parts:
+        for _, vectors, ids in _live_rows(part):
+            for start in range(0, len(ids), step):
+                own = ids[start : start + step]
+                distances, found, counters = plan.nearest(vectors[start : start + step], threads)
+                # By id, not by distance 0. Where copies crowd a row out of its own list, the last goes.
+                is_dropped = found == own[:, None]
+                is_dropped[:, -1] |= ~is_dropped.any(axis=1)
+                counters[:, HITS] -= 1
+                kept = (each[~is_dropped].reshape(-1, k) for each in (distances, found))
+                piece = GraphResult(next(kept), next(kept), counters, querier.scale)
+                piece.query_ids = own
+                yield piece
+
+
+def whole_graph(querier: Querier, k: int, threads: int | None) -> GraphResult:
+    rows = querier.snapshot.rows
+    if rows * k > MOST_HITS:
+        raise too_large(rows * k)
+    distances, ids = np.empty((rows, k)), np.empty((rows, k), np.int64)
+    counters, query_ids, done = np.empty((rows, COUNTERS), np.int64), np.empty(rows, np.int64), 0
+    for piece in graph_pieces(querier, k, threads):
+        at = slice(done, done + len(piece.ids))
+        distances[at], ids[at], counters[at], query_ids[at] = *piece, piece.io.counters, piece.query_ids
+        done = at.stop
+    order = np.argsort(query_ids)
+    distances = distances.take(order, axis=0)
+    ids = ids.take(order, axis=0)
+    graph = GraphResult(distances, ids, counters.take(order, axis=0), querier.scale)
+    graph.query_ids = query_ids[order]
+    return querier.with_columns(graph)

@@ -1,0 +1,113 @@
+"""Queries on one snapshot: where the catalog's parts and filters meet the search."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from engine.catalog import Snapshot
+from engine.errors import InvalidInputError
+from engine.formats import read_queries
+from engine.metrics import CHECKED_METRICS, check_rows
+from engine.results import RadiusResult, SearchResult
+from engine.search.plan import QUERY_TYPES, Plan
+from engine.search.report import TotalIO
+from engine.search.request import Request, nearest_request
+from engine.search.state import DISK_ACCESSES, NO_PAGE_LIMIT, OTHER_PAGES, UnusableQueryError
+from engine.search.workspace import Workspaces
+
+Result = TypeVar("Result", bound=SearchResult | RadiusResult)
+
+_PLANS_KEPT = 16
+
+
+class Querier:
+    """Keeps the plans and working memory of one snapshot. Safe to share between threads."""
+
+    def __init__(self, snapshot: Snapshot, io: TotalIO) -> None:
+        self.snapshot, self.io = snapshot, io
+        self._settings = settings = snapshot.settings
+        io.stored_rows = sum(part.segment.rows for part in snapshot.parts)
+        self.scale = (settings.block_size, io.stored_rows)
+        self._has_columns = snapshot.has_keys or bool(snapshot.attribute_names)
+        # The kernel finds values that are not finite by itself, but only if there is something to search.
+        self._is_checked_by_kernel = settings.metric not in CHECKED_METRICS
+        self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
+        self._plans: dict[Any, Plan] = {}
+        self._workspaces: dict[Any, Workspaces] = {}
+
+    def checked(self, queries: Any) -> np.ndarray:
+        """Any form of queries as a usable (m, d) array."""
+        rows = read_queries(queries, dimensions=self._settings.dimensions, layout=self.snapshot.layout)
+        check_rows(rows, self._settings.metric)
+        return rows
+
+    def plan(
+        self, request: Request, where: str | None = None, allow: Any = None, parts: slice | None = None
+    ) -> Plan:
+        key = (request, where) if allow is None and parts is None and isinstance(where, str | None) else None
+        if key is not None and (known := self._plans.get(key)) is not None:
+            return known
+        selection = self.snapshot.select(where, allow)
+        if request.max_pages < NO_PAGE_LIMIT:
+            request = self._less_other_pages(request, selection.pages)
+        counts = [0] * len(selection.counts)
+        counts[parts or slice(None)] = selection.counts[parts or slice(None)]
+        segments = (part.segment for part in self.snapshot.parts)
+        searched = list(zip(segments, selection.masks, counts, strict=True))
+        return self._remember(key, Plan(request, searched, self.io.totals, self._workspaces, selection.pages))
+
+    def _remember(self, key: Any, plan: Plan) -> Plan:
+        if key is not None:
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            self._plans[key] = plan
+        return plan
+
+    def _less_other_pages(self, request: Request, filter_pages: int) -> Request:
+        """Set aside the pages that the hits' keys and attributes may need."""
+        if filter_pages > request.max_pages:
+            raise InvalidInputError(
+                f"max_pages is {request.max_pages}, but the condition alone reads {filter_pages} pages of attributes"
+            )
+        return replace(
+            request, max_pages=max(request.max_pages - self.snapshot.details_pages(request.k), filter_pages)
+        )
+
+    def search(self, queries: Any, options: tuple[Any, ...], allow: Any, threads: int | None) -> SearchResult:
+        """`options` is (type of k, where, k, max_distance, strategy, max_pages, eps), as the user gave them."""
+        try:
+            plan = self._plans.get(options) if allow is None else None
+        except TypeError:  # an unhashable option, such as a 0-d array
+            plan, key = None, None
+        else:
+            key = options if allow is None else None
+        if plan is None:
+            request = nearest_request(self._settings.metric, *options[2:])
+            plan = self._remember(key, self.plan(request, options[1], allow))
+        is_ready = (
+            type(queries) is np.ndarray
+            and self._is_checked_by_kernel
+            and queries.shape in self._row_shapes
+            and queries.dtype in QUERY_TYPES
+            and queries.flags.c_contiguous
+            and plan.segments
+        )
+        try:
+            distances, ids, counters = plan.nearest(queries if is_ready else self.checked(queries), threads)
+        except UnusableQueryError:
+            self.checked(queries)  # names the value
+            raise
+        result = SearchResult(distances, ids, counters, self.scale)
+        return self.with_columns(result) if self._has_columns else result
+
+    def with_columns(self, result: Result) -> Result:
+        """Fetch the hits' keys and attributes, and count their pages."""
+        if self._has_columns:
+            details = self.snapshot.details(result.ids[result.ids >= 0], result.offsets)
+            result.columns, result.has_keys = details.columns, self.snapshot.has_keys
+            counters = result.io.counters
+            counters[:, OTHER_PAGES] += details.pages
+            counters[:1, DISK_ACCESSES] += details.distinct_pages
+            self.io.add(other_pages=int(details.pages.sum()), disk_accesses=details.distinct_pages)
+        return result

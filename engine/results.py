@@ -1,0 +1,158 @@
+"""What queries return. A result owns its memory, and outlives the index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from engine.search.report import QueryIO
+from engine.search.state import HITS, UNPROVEN
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_ROWS_SHOWN = 10
+
+
+class _Result:
+    """Hits, with the counters of the queries that found them."""
+
+    __slots__ = ("_counters", "_scale", "columns", "distances", "has_keys", "ids")
+
+    def __init__(
+        self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray, scale: tuple[int, int]
+    ) -> None:
+        self.distances, self.ids, self._counters = distances, ids, counters
+        self._scale = scale
+        self.columns: pa.Table | None = None
+        """The key, if there is one, and the attributes of each hit, in the order of `to_arrow`."""
+        self.has_keys = False
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The number of hits of each query."""
+        return self._counters[:, HITS]
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Where each query's hits start among all hits, and where the last ends."""
+        return np.concatenate([[0], self.counts.cumsum()])
+
+    @property
+    def exact(self) -> np.ndarray:
+        """For each query, whether its answer is proven exact."""
+        exact: np.ndarray = self._counters[:, UNPROVEN] == 0
+        return exact
+
+    @property
+    def io(self) -> QueryIO:
+        return QueryIO(self._counters, *self._scale)
+
+    @property
+    def keys(self) -> np.ndarray | None:
+        """Strings in the shape of `ids`, with None for padding. None if the index has no keys."""
+        if self.columns is None or not self.has_keys:
+            return None
+        keys = np.full(self.ids.shape, None, object)
+        keys[self.ids >= 0] = self.columns.column(0).to_numpy(zero_copy_only=False)
+        return keys
+
+    def _query_labels(self) -> np.ndarray:
+        return np.arange(len(self._counters))
+
+    def to_arrow(self) -> pa.Table:
+        """A row per hit: query, rank (from 0), id, distance, then the key and attributes."""
+        import pyarrow as pa
+
+        is_hit, counts = self.ids >= 0, self.counts
+        ranks = np.arange(counts.sum()) - np.repeat(self.offsets[:-1], counts)
+        arrays = [np.repeat(self._query_labels(), counts), ranks, self.ids[is_hit], self.distances[is_hit]]
+        names = ["query", "rank", "id", "distance"]
+        if self.columns is not None:
+            arrays += self.columns.columns
+            names += self.columns.column_names
+        return pa.table(arrays, names=names)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({len(self._counters):,} queries, {self.counts.sum():,} hits, {self.io})"
+        )
+
+    def _repr_html_(self) -> str:
+        from engine.display import html_table
+
+        table = self.to_arrow()
+        rows = [
+            list(row)
+            for row in zip(*(each.to_pylist() for each in table.slice(0, _ROWS_SHOWN).columns), strict=True)
+        ]
+        return html_table(repr(self), table.column_names, rows, more=table.num_rows - len(rows))
+
+
+class SearchResult(_Result):
+    """The k nearest rows of each query. Unpacks as `distances, ids`.
+
+    Attributes
+    ----------
+    distances, ids
+        (m, k) float64 and int64, ordered by (distance, id). Short rows are padded with inf and -1.
+    """
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter((self.distances, self.ids))
+
+
+class GraphResult(SearchResult):
+    """The k nearest other rows of every row. Row i belongs to the id `query_ids[i]`, and those ascend."""
+
+    __slots__ = ("query_ids",)
+    query_ids: np.ndarray
+
+    def _query_labels(self) -> np.ndarray:
+        return self.query_ids
+
+
+class RadiusResult(_Result):
+    """The rows within a radius of each query. `hits[i]` is query i's (distances, ids).
+
+    Attributes
+    ----------
+    distances, ids
+        Every query's hits, one query after another, each ordered by (distance, id).
+    """
+
+    __slots__ = ("_offsets",)
+
+    def __init__(
+        self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray, scale: tuple[int, int]
+    ) -> None:
+        super().__init__(distances, ids, counters, scale)
+        self._offsets = np.zeros(len(counters) + 1, np.int64)
+        np.cumsum(self.counts, out=self._offsets[1:])
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Query i's hits are `offsets[i]` up to `offsets[i + 1]`."""
+        return self._offsets
+
+    def __len__(self) -> int:
+        return len(self._counters)
+
+    def __getitem__(self, query: int) -> tuple[np.ndarray, np.ndarray]:
+        query = range(len(self))[query]
+        hits = slice(self._offsets[query], self._offsets[query + 1])
+        return self.distances[hits], self.ids[hits]
+
+    def __iter__(self) -> Iterator[None]:
+        # Otherwise `distances, ids = hits` would quietly unpack two queries.
+        raise TypeError(
+            "radius hits cannot be iterated: use hits[i], hits.per_query(), or .distances and .ids"
+        )
+
+    def per_query(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each query's (distances, ids) in turn."""
+        return (self[query] for query in range(len(self)))

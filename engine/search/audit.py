@@ -1,0 +1,46 @@
+"""The invariants of a segment's tree and sketches, checked by the search that relies on them."""
+
+import numpy as np
+
+from engine.errors import CorruptIndexError
+from engine.pager.nodes import IDENTICAL, LINK
+from engine.search.plan import Plan
+from engine.search.request import Request
+from engine.search.state import COUNT, COUNTERS, HITS, UnusableQueryError
+from engine.segment import Segment
+from engine.segment.grow import entries_of
+from engine.settings import METRICS
+
+
+def search_problems(segment: Segment) -> list[str]:
+    """Look for each row, at its own distance and position. A bound that excludes it is a problem."""
+    try:
+        return _unfindable_rows(segment) or _unordered_copies(segment)
+    except CorruptIndexError as error:
+        return [str(error)]
+    except UnusableQueryError:
+        return [f"{segment.path}: a leaf holds a value that is not a finite number"]
+
+
+def _unfindable_rows(segment: Segment) -> list[str]:
+    plan = Plan(Request(COUNT), [(segment, None, segment.rows)], np.zeros(COUNTERS, np.int64), {})
+    problems = []
+    for positions, vectors, ids in segment.chunks():
+        limits = np.zeros(len(ids))
+        if METRICS[segment.header.shape.metric] == "inner_product":
+            limits = 1e-300 - np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64) * (1 - 1e-9)
+        found = plan.count(vectors, limits, None, np.column_stack([positions, positions + 1]))[:, HITS]
+        if len(lost := np.flatnonzero(found != 1)):
+            page = segment.regions.leaves + positions[lost[0]] // segment.regions.page_size
+            problems.append(
+                f"{segment.path}: {len(lost)} rows lie outside their bounds, the first id {ids[lost[0]]} on page {page}"
+            )
+    return problems
+
+
+def _unordered_copies(segment: Segment) -> list[str]:
+    entries = entries_of(segment.nodes())
+    for _, _, start, end in entries[entries[..., LINK] == IDENTICAL].tolist():
+        if (np.diff(segment.ids_at(np.arange(start, end))) <= 0).any():
+            return [f"{segment.path}: the identical rows from position {start} are not in order of id"]
+    return []

@@ -1,0 +1,115 @@
+"""Reading a node for a query. This is the only place where the two trees differ during a search."""
+
+import os
+
+from engine.ctree.bounds import box_lower_bounds, sphere_lower_bounds
+from engine.kernels.compiler import inline, kernel
+from engine.kernels.lanes import Lanes, load, maximum
+from engine.kernels.norms import L2, distances_to
+from engine.kernels.scalars import quotient
+from engine.kernels.spans import Floats, Ints, as_floats, part
+from engine.pager.nodes import (
+    CTREE,
+    END,
+    FIRST_RUN,
+    IDENTICAL,
+    LINK,
+    RADIUS,
+    RUN,
+    START,
+    bounds_of,
+    centres_of,
+    spreads_of,
+)
+from engine.pager.reading import announce, read_pages, refuse
+from engine.search.runs import run_offset
+from engine.search.state import NODE_PAGES, Query
+from engine.segment.reader import SegmentView
+from engine.sketch.model import NO_SKETCH
+from engine.vptree.shells import shell_lower_bounds
+
+# Below this a subtree's sketches are read whole: one sequential read beats several rounds of pruning.
+_WHOLE_SUBTREE_BYTES = 1 << 20
+_SPHERES = int(os.environ.get("SPHERES", 0))
+
+
+@inline
+def _node_offset(segment: SegmentView, number: int) -> int:
+    return segment.regions.nodes * segment.file.block_size + number * 4 * segment.nodes.words
+
+
+@inline
+def _pages_at(segment: SegmentView, offset: int, size: int) -> tuple[int, int]:
+    return quotient(offset, segment.file.block_size), quotient(offset + size - 1, segment.file.block_size)
+
+
+@inline
+def node_pages(segment: SegmentView, number: int) -> tuple[int, int]:
+    """The first and the last."""
+    return _pages_at(segment, _node_offset(segment, number), 4 * segment.nodes.words)
+
+
+@inline
+def run_pages(segment: SegmentView, first_run: int, runs: int) -> tuple[int, int]:
+    return _pages_at(segment, run_offset(segment, first_run), runs * segment.model.shape.run_bytes)
+
+
+@inline
+def node_at(segment: SegmentView, number: int) -> Floats:
+    return as_floats(part(segment.file.data, _node_offset(segment, number), 4 * segment.nodes.words))
+
+
+@inline
+def read_node(segment: SegmentView, query: Query, number: int) -> Floats:
+    first, last = node_pages(segment, number)
+    query.counters[NODE_PAGES] += read_pages(segment.file, query.pages, first, last)
+    return node_at(segment, number)
+
+
+@kernel
+def refuse_node(segment: SegmentView, number: int) -> None:
+    refuse(segment.file, node_pages(segment, number)[0])
+
+
+@inline
+def check_entry(segment: SegmentView, number: int, entry: Ints) -> None:
+    """Nothing checks an address later, so an entry that points outside the file is refused here."""
+    link, start, end = entry[LINK], entry[START], entry[END]
+    is_sound = (link >= IDENTICAL) & (link < segment.node_count) & (start >= 0) & (start < end)
+    is_sound &= (end <= segment.positions) & (entry[FIRST_RUN] >= 0) & (entry[FIRST_RUN] < segment.runs)
+    if not is_sound & ((link != RUN) | (end - start <= segment.model.shape.run_rows)):
+        refuse_node(segment, number)
+
+
+@inline
+def centre_distances(segment: SegmentView, node: Floats, query: Query) -> Lanes:
+    return distances_to(L2, query.point, centres_of(segment.nodes, node))
+
+
+@inline
+def lower_bounds(segment: SegmentView, node: Floats, query: Query) -> Lanes:
+    """For each entry: none of its rows is nearer than this."""
+    shape = segment.nodes
+    if shape.tree != CTREE:
+        return shell_lower_bounds(shape, bounds_of(shape, node), query.point)
+    bounds = box_lower_bounds(shape, bounds_of(shape, node), query.point)
+    if (_SPHERES or segment.model.shape.sketch == NO_SKETCH) and shape.norm == L2:
+        # Worth its time only where a wasted visit reads a leaf, not a sketch.
+        radii = load(spreads_of(shape, node), RADIUS)
+        bounds = maximum(bounds, sphere_lower_bounds(shape, centre_distances(segment, node, query), radii))
+    return bounds
+
+
+@kernel
+def announce_entry(segment: SegmentView, entry: Ints, is_sweep: bool) -> None:
+    """Ask the device for what visiting this entry will read first."""
+    if entry[LINK] >= 0:
+        first, last = node_pages(segment, entry[LINK])
+        announce(segment.file, first, last)
+    shape = segment.model.shape
+    runs = quotient(entry[END] - entry[START] + shape.run_rows - 1, shape.run_rows)
+    if entry[LINK] == RUN or (
+        is_sweep and entry[LINK] >= 0 and runs * shape.run_bytes <= _WHOLE_SUBTREE_BYTES
+    ):
+        first, last = run_pages(segment, entry[FIRST_RUN], runs)
+        announce(segment.file, first, last)

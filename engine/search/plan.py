@@ -1,0 +1,331 @@
+"""A request made ready for particular segments and filters, and run over batches of queries."""
+
+import itertools
+import math
+import os
+import resource
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from engine.ctree.strategies import AUTO
+from engine.errors import ResultTooLargeError
+from engine.pager.reading import DamagedPageError
+from engine.search.driver import group_found, search_segment
+from engine.search.request import Request
+from engine.search.state import (
+    COUNT,
+    COUNTERS,
+    HITS,
+    NEAREST,
+    NO_PAGE_LIMIT,
+    OTHER_PAGES,
+    Search,
+    Task,
+)
+from engine.search.workspace import Workspaces, candidate_room
+from engine.segment import Segment
+from engine.settings import STORED_TYPES
+from engine.sketch.fit import FEW_DIMENSIONS
+from engine.sketch.model import GRID, NO_SKETCH
+from engine.threads import share_out, thread_count
+
+QUERY_TYPES = {np.dtype(name): code for code, name in enumerate(STORED_TYPES)}
+
+HIT_BYTES = 16
+MOST_HITS = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4 // HIT_BYTES
+"""A result may take a quarter of the machine's memory."""
+
+_DESCENTS_AT_ONCE = 4096
+_LEAST_DESCENTS_SHARED_OUT = 128
+_HITS_FIRST_TRY = 256
+_STRAY_FAULTS = 32
+_NOTHING = np.empty(0)
+_SEED = float(os.environ.get("SEED", 1.0))
+
+
+def too_large(hits: int) -> ResultTooLargeError:
+    return ResultTooLargeError(
+        f"the result would hold {hits:,} hits, or {hits * HIT_BYTES / 1e9:,.1f} GB, which is too much for this "
+        "machine's memory. Ask for fewer at a time, or use count_radius, join or nearest, which stream."
+    )
+
+
+def _filter_fields(segment: Segment, mask: np.ndarray, rows: int, k: int) -> dict[str, np.ndarray]:
+    words = np.zeros(segment.positions // 64 + 2, "<u8")
+    words.view(np.uint8)[: len(mask)] = mask
+    before = np.zeros(len(words), np.int32)
+    np.cumsum(np.bitwise_count(words[:-1]), out=before[1:])
+    fields = {"allowed": words, "allowed_before": before}
+    shape = segment.header.shape
+    # Reading each allowed row costs about what the tree would spend on ruling out a few runs.
+    if shape.sketch != NO_SKETCH and rows <= 4 * k + (
+        32 if shape.sketch == GRID else min(segment.header.runs // 16, 256) + 32
+    ):
+        used = np.flatnonzero(words)
+        bits = np.unpackbits(words[used].view(np.uint8), bitorder="little").reshape(-1, 64).nonzero()
+        listed = used[bits[0]] * 64 + bits[1]
+        fields["listed"] = listed[listed < segment.positions].astype(np.int32)
+    return fields
+
+
+def _seed_rows(segment: Segment, k: int, rows: int, is_first: bool) -> int:
+    shape = segment.header.shape
+    if shape.sketch <= GRID and shape.tree_axes <= FEW_DIMENSIONS:
+        return -1
+    # A later segment inherits its reach from the first, which is the largest.
+    return int(_SEED * math.sqrt(rows * k) + 2 * k) + 1 if is_first else 0
+
+
+class Plan:
+    """Immutable, and safe to share between threads.
+
+    Parameters
+    ----------
+    parts
+        Each segment, largest first, with its mask (or None) and the number of rows that it allows.
+    totals
+        Where to add the counters of every query.
+    workspaces
+        A cache of working memory, shared by all plans for these segments.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        parts: Sequence[tuple[Segment, np.ndarray | None, int]],
+        totals: np.ndarray,
+        workspaces: dict[Any, Workspaces],
+        filter_pages: int = 0,
+    ) -> None:
+        self.request = request
+        self._filter_pages = filter_pages
+        self._totals = totals
+        self.segments = [segment for segment, _, rows in parts if rows]
+        parts_wanted = [part for part in parts if part[2]]
+        k = min(request.k, sum(rows for _, _, rows in parts))
+        # Pages are shared out by the root of each segment's size; what one leaves goes to the next.
+        shares = list(itertools.accumulate(math.sqrt(rows) for _, _, rows in parts_wanted))
+        self._tasks = []
+        for number, (segment, mask, rows) in enumerate(parts_wanted):
+            budget = request.max_pages
+            if budget < NO_PAGE_LIMIT:
+                budget = filter_pages + int((budget - filter_pages) * (shares[number] / shares[-1]))
+            task = Task(
+                segment=segment.view,
+                goal=request.goal,
+                k=k if request.goal == NEAREST else 1,
+                strategy=request.strategy,
+                limit=request.limit,
+                eps=request.eps,
+                page_limit=budget,
+                after_distance=request.after[0],
+                after_id=request.after[1],
+                seed_rows=_seed_rows(segment, k, rows, number == 0),
+                filter_pages=filter_pages,
+                is_first=int(number == 0),
+                is_last=int(number == len(parts_wanted) - 1),
+                totals=totals,
+                **({} if mask is None else _filter_fields(segment, mask, rows, k)),
+            )
+            self._tasks.append(task)
+        self._is_costly = any(task.seed_rows >= 0 and task.segment.root >= 0 for task in self._tasks)
+        if self._tasks:
+            self._search_segment = search_segment.compiled
+            segments, room = [segment for segment, _, _ in parts], candidate_room(k)
+            sweeps = self._is_costly and request.strategy == AUTO and request.max_pages == NO_PAGE_LIMIT
+            for shares_sweeps in {False, sweeps} - {key[0] for key in list(workspaces) if key[1] == room}:
+                workspaces[shares_sweeps, room] = Workspaces(segments, shares_sweeps, room)
+            self._alone, self._together = workspaces[False, room], workspaces[sweeps, room]
+
+    def _run(
+        self,
+        search: Search,
+        queries: np.ndarray,
+        distances: np.ndarray,
+        ids: np.ndarray,
+        counters: np.ndarray,
+    ) -> None:
+        """One chunk through every segment. After a failure the workspace must not be used again."""
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt if self._is_costly else 0
+        query_type, checked = QUERY_TYPES[queries.dtype], 0
+        try:
+            for task in self._tasks:
+                checked += self._search_segment(task, search, queries, query_type, distances, ids, counters)
+        except DamagedPageError:
+            raise self.segments[self._tasks.index(task)].pages.damage(
+                search.task.segment.file.damaged_page
+            ) from None
+        if (
+            self._is_costly
+            and resource.getrusage(resource.RUSAGE_SELF).ru_majflt - faults > 2 * checked + _STRAY_FAULTS
+        ):
+            # Pages that had been read are on disk again, and without announcing they come one by one.
+            for segment in self.segments:
+                segment.pages.forget()
+
+    def _in_chunks(self, count: int, threads: int | None, work: Callable[[Search, slice], None]) -> None:
+        threads = thread_count(threads)
+        pool = self._alone if count == 1 else self._together
+        if self._is_costly:
+            size = pool.slots if pool.slots > 1 else 64
+        else:
+            size = _DESCENTS_AT_ONCE
+            threads = min(threads, 1 + count // _LEAST_DESCENTS_SHARED_OUT)
+        chunks = min(count, -(-count // (size * threads)) * threads)
+
+        def run_chunk(number: int) -> None:
+            try:
+                search = pool.idle.pop()
+            except IndexError:
+                search = pool.new()
+            work(search, slice(number * count // chunks, (number + 1) * count // chunks))
+            pool.idle.append(search)
+
+        share_out(run_chunk, range(chunks), threads)
+
+    def _unsearched(self, count: int) -> np.ndarray:
+        counters = np.zeros((count, COUNTERS), np.int64)
+        counters[:, OTHER_PAGES] = self._filter_pages
+        self._totals[HITS] += count
+        self._totals[OTHER_PAGES] += count * self._filter_pages
+        return counters
+
+    def nearest(self, queries: np.ndarray, threads: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Distances, ids and counters, a row per query."""
+        count, k = len(queries) if queries.ndim == 2 else 1, self.request.k
+        if count * k > MOST_HITS:
+            raise too_large(count * k)
+        distances, ids = np.empty((count, k)), np.empty((count, k), np.int64)
+        counters = np.empty((count, COUNTERS), np.int64)
+        if not self._tasks:
+            distances[:], ids[:] = math.inf, -1
+            return distances, ids, self._unsearched(count)
+        if count == 1 and (threads is None or threads == 1):
+            idle = self._alone.idle
+            try:
+                search = idle.pop()
+            except IndexError:
+                search = self._alone.new()
+            self._run(search, queries, distances, ids, counters)
+            idle.append(search)
+            return distances, ids, counters
+        rows = queries.reshape(count, queries.shape[-1])
+        self._in_chunks(
+            count,
+            threads,
+            lambda search, at: self._run(search, rows[at], distances[at], ids[at], counters[at]),
+        )
+        return distances, ids, counters
+
+    def _run_limited(
+        self,
+        search: Search,
+        queries: np.ndarray,
+        limits: np.ndarray,
+        windows: np.ndarray,
+        counters: np.ndarray,
+    ) -> None:
+        search.assign(limits=limits, windows=windows)
+        self._run(search, queries, _NOTHING, _NOTHING, counters)
+        search.assign(limits=_NOTHING, windows=_NOTHING)
+
+    def count(
+        self, queries: np.ndarray, limits: np.ndarray, threads: int | None, windows: np.ndarray = _NOTHING
+    ) -> np.ndarray:
+        """The counters of a COUNT request. `windows` has a (start, end) of positions for each query."""
+        if not self._tasks:
+            return self._unsearched(len(queries))
+        counters = np.empty((len(queries), COUNTERS), np.int64)
+        self._in_chunks(
+            len(queries),
+            threads,
+            lambda search, at: self._run_limited(search, queries[at], limits[at], windows[at], counters[at]),
+        )
+        return counters
+
+    def within(
+        self,
+        queries: np.ndarray,
+        limits: np.ndarray,
+        threads: int | None,
+        windows: np.ndarray = _NOTHING,
+        most_hits: int | None = None,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Every query's distances and ids, one after another, and the counters."""
+        if not self._tasks or not len(queries):
+            return np.empty(0), np.empty(0, np.int64), self._unsearched(len(queries))
+        counters = np.empty((len(queries), COUNTERS), np.int64)
+        tally = _Tally(
+            len(queries), most_hits or MOST_HITS, lambda: self._count_all(queries, limits, windows)
+        )
+        pieces: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+        def work(search: Search, at: slice) -> None:
+            count = at.stop - at.start
+            room = max(count * tally.room_per_query, 4096)
+            for is_retry in (False, True):
+                search.assign(
+                    found_distances=np.empty(room),
+                    found_ids=np.empty(room, np.int64),
+                    found_queries=np.empty(room, np.int32),
+                )
+                self._run_limited(search, queries[at], limits[at], windows[at], counters[at])
+                if not is_retry:
+                    tally.add(count, search.found)
+                if search.found <= room:
+                    break
+                room = search.found
+            pieces[at.start] = np.empty(search.found), np.empty(search.found, np.int64)
+            group_found(search, counters[at, HITS].cumsum() - counters[at, HITS], *pieces[at.start])
+            search.assign(found_distances=_NOTHING, found_ids=_NOTHING, found_queries=_NOTHING)
+
+        self._in_chunks(len(queries), threads, work)
+        if len(pieces) == 1:
+            return *pieces[0], counters
+        distances, ids = zip(*(pieces[start] for start in sorted(pieces)), strict=True)
+        return np.concatenate(distances), np.concatenate(ids), counters
+
+    def _count_all(self, queries: np.ndarray, limits: np.ndarray, windows: np.ndarray) -> int:
+        counting = Plan.__new__(Plan)
+        vars(counting).update(vars(self), _tasks=[Task.from_buffer_copy(task) for task in self._tasks])
+        for task in counting._tasks:
+            task.assign(goal=COUNT, totals=np.zeros(COUNTERS, np.int64))
+        return int(counting.count(queries, limits, 1, windows)[:, HITS].sum())
+
+    def pages_touched(self, query: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """One query's counters, and for each segment the pages that it needed."""
+        if not self._tasks:
+            return self._unsearched(1), []
+        search, counters, pages = self._alone.new(), np.empty((1, COUNTERS), np.int64), []
+        distances, ids = np.empty(self._tasks[0].k), np.empty(self._tasks[0].k, np.int64)
+        for task, segment in zip(self._tasks, self.segments, strict=True):
+            step = Plan.__new__(Plan)
+            vars(step).update(vars(self), _tasks=[task], segments=[segment])
+            step._run(search, query, distances, ids, counters)
+            words = search.array("accessed").array("words")
+            pages.append(np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")))
+        return counters, pages
+
+
+class _Tally:
+    """Watches a radius search's hits, to size its buffers and to refuse it before memory runs out."""
+
+    def __init__(self, queries: int, most_hits: int, count_all: Callable[[], int]) -> None:
+        self.room_per_query = _HITS_FIRST_TRY
+        self._queries, self._most_hits, self._count_all = queries, most_hits, count_all
+        self._answered = self._hits = 0
+        self._total: int | None = None
+        self._lock = threading.Lock()
+
+    def add(self, queries: int, hits: int) -> None:
+        with self._lock:
+            self._answered += queries
+            self._hits += hits
+            self.room_per_query = max(_HITS_FIRST_TRY, 2 * self._hits // self._answered)
+            if self._total is None and self._hits * self._queries > self._most_hits * self._answered:
+                self._total = self._hits if self._answered == self._queries else self._count_all()
+            if self._total is not None and self._total > self._most_hits:
+                raise too_large(self._total)

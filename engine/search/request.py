@@ -1,0 +1,74 @@
+"""What a caller asks of a search, checked."""
+
+import math
+import operator
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from engine.ctree.strategies import STRATEGIES
+from engine.errors import InvalidInputError
+from engine.search.state import NEAREST, NO_PAGE_LIMIT
+
+
+@dataclass(frozen=True)
+class Request:
+    goal: int
+    k: int = 0
+    limit: float = math.inf
+    strategy: int = 0
+    eps: float = 0.0
+    max_pages: int = NO_PAGE_LIMIT
+    after: tuple[float, int] = (-math.inf, -1)
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value) or value < least:
+        raise InvalidInputError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return operator.index(value)
+
+
+def one_of(value: Any, name: str, choices: tuple[str, ...]) -> int:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; not {value!r}")
+    return choices.index(value)
+
+
+def checked_limits(value: Any, name: str, metric: str, queries: int) -> np.ndarray:
+    """One distance, or one per query, as a float64 for each query."""
+    try:
+        limits = np.asarray(value)
+    except ValueError:
+        limits = np.array(None)
+    if limits.dtype.kind not in "fiu" or limits.shape not in ((), (queries,)):
+        shown = f"an array of shape {limits.shape}" if limits.ndim else repr(value)
+        raise InvalidInputError(
+            f"{name} must be a number, or one for each of the {queries} queries; not {shown}"
+        )
+    # An inner product's distance is below zero for any rows that point the same way.
+    usable = limits >= (-math.inf if metric == "inner_product" else 0)
+    if not usable.all():
+        where = f" for query row {usable.argmin()}" if limits.ndim else ""
+        raise InvalidInputError(f"{name}{where} is {limits.flat[usable.argmin()]}: give a distance from 0 up")
+    return np.full(queries, limits, np.float64)
+
+
+def nearest_request(
+    metric: str, k: Any, max_distance: Any, strategy: Any, max_pages: Any, eps: Any
+) -> Request:
+    if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+        raise InvalidInputError(f"eps must be a number from 0 up, not {eps!r}")
+    return Request(
+        NEAREST,
+        k=whole_number(k, "k"),
+        limit=math.inf
+        if max_distance is None
+        else float(checked_limits(max_distance, "max_distance", metric, 1)[0]),
+        strategy=one_of(strategy, "strategy", STRATEGIES),
+        eps=float(eps),
+        max_pages=NO_PAGE_LIMIT
+        if max_pages is None
+        else min(whole_number(max_pages, "max_pages"), NO_PAGE_LIMIT),
+    )

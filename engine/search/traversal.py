@@ -1,0 +1,228 @@
+"""Two ways through a tree. Both skip an entry only if its lower bound is beyond the query's reach.
+
+`descend` takes one query through the entries in a strategy's order. `sweep` takes many through
+them in file order, so that they share each read and each load. A sweep is only as quick as its
+reaches are tight, so a short descent seeds each query first.
+"""
+
+import math
+import os
+
+from engine.ctree.strategies import ADS, BEST_FIRST, LIKELIEST_FIRST, MDS, ODS, expected_distances
+from engine.kernels.compiler import inline, kernel
+from engine.kernels.heaps import push, sink
+from engine.kernels.lanes import (
+    ALL_LANES,
+    LANES,
+    at_most,
+    lane,
+    least_lane,
+    load,
+    maximum,
+    only,
+    splat,
+    square_root,
+    store,
+)
+from engine.kernels.scalars import lesser, lowest_one, payload_of, rank_of, ranked
+from engine.kernels.spans import Ints, part
+from engine.pager.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, MEAN_SQUARE, RUN, START, entry_of, spreads_of
+from engine.search.admission import allowed_between, overlaps_window
+from engine.search.nodes import (
+    announce_entry,
+    centre_distances,
+    check_entry,
+    lower_bounds,
+    node_at,
+    node_pages,
+    read_node,
+    refuse_node,
+    run_pages,
+)
+from engine.search.runs import refine_survivors, scan_run
+from engine.search.settle import can_afford, settle_candidates
+from engine.search.state import MOST_SEEDS, NEAREST, NO_PAGE_LIMIT, UNPROVEN, Query, Search
+from engine.sketch.space import UNBOUNDED
+
+_BOUNDS, _KEYS, FRONTIER_WORDS = 0, LANES, 2 * LANES
+_BETA = float(os.environ.get("BETA", 0.0))
+_GAMMA = float(os.environ.get("GAMMA", 0.0))
+_PREFETCH = 0
+
+
+@inline
+def _open(search: Search, query: Query, strategy: int, number: int, at: int) -> None:
+    """Put a node's bounds, and the keys that order its entries, at this place of the frontier."""
+    segment = search.task.segment
+    if at >= len(search.opened):  # only a cycle of links gets here
+        refuse_node(segment, number)
+    node = read_node(segment, query, number)
+    keys = bounds = lower_bounds(segment, node, query)
+    if strategy > MDS:
+        keys = centre_distances(segment, node, query)
+        if strategy == ODS:
+            keys = expected_distances(segment.nodes, node, keys, search.task.k)
+        elif strategy != ADS:
+            inner = 0
+            for slot in range(LANES):
+                inner |= (entry_of(node, slot)[LINK] >= 0) << slot
+            ms = load(spreads_of(segment.nodes, node), MEAN_SQUARE)
+            keys = square_root(
+                maximum(keys * keys + ms * only(splat(-_BETA), inner, splat(_GAMMA)), splat(0.0))
+            )
+    store(search.frontier, at * FRONTIER_WORDS + _BOUNDS, bounds)
+    store(search.frontier, at * FRONTIER_WORDS + _KEYS, keys)
+    search.opened[at] = number << LANES | ALL_LANES
+    if segment.file.newly_checked and query.reach < UNBOUNDED and strategy != LIKELIEST_FIRST:
+        near = at_most(bounds, splat(query.reach))
+        while near:
+            announce_entry(segment, entry_of(node, lowest_one(near)), False)
+            near &= near - 1
+
+
+@kernel
+def _fits_budget(search: Search, query: Query, link: int, run: int) -> bool:
+    """Whether an entry can be visited. The reserve goes to the waiting candidates, then to entries."""
+    segment = search.task.segment
+    if link < RUN:
+        return True
+    first, last = node_pages(segment, link) if link >= 0 else run_pages(segment, run, 1)
+    unproven = query.counters[UNPROVEN]
+    if can_afford(query, first, last, query.reserve):
+        return True
+    query.counters[UNPROVEN] = unproven
+    settle_candidates(search, query)
+    query.reserve = lesser(query.reserve, 2) if query.reserve > 2 else 0
+    return can_afford(query, first, last, query.reserve)
+
+
+@kernel
+def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> bool:
+    """Search for the one query in `slots`, or only until it has scanned enough. True if it is done."""
+    task, segment, query = search.task, search.task.segment, search.queries[slots[0]]
+    opened, heap = search.opened, search.frontier_heap
+    uses_heap = (strategy == BEST_FIRST) | (strategy == LIKELIEST_FIRST)
+    has_budget = task.page_limit < NO_PAGE_LIMIT
+    size = ever_opened = runs = rows = 0
+    link = segment.root
+    if has_budget and not _fits_budget(search, query, link, 0):
+        return True
+    while link >= 0 or size:
+        if link >= 0:
+            at = ever_opened if uses_heap else size
+            _open(search, query, strategy, link, at)
+            if uses_heap:
+                push(heap, size, ranked(0.0, at))
+            size, ever_opened, link = size + 1, ever_opened + 1, -1
+        at = payload_of(heap[0]) if uses_heap else size - 1
+        left = opened[at] & at_most(load(search.frontier, at * FRONTIER_WORDS + _BOUNDS), splat(query.reach))
+        if not left:
+            size -= 1
+            if uses_heap:
+                sink(heap, size, 0, heap[size])
+            continue
+        keys = load(search.frontier, at * FRONTIER_WORDS + _KEYS)
+        slot = least_lane(only(keys, left, splat(math.inf)))
+        if uses_heap and lane(keys, slot) > rank_of(heap[0]):
+            # A node waits in the heap under the key of the last entry taken from it.
+            sink(heap, size, 0, ranked(lane(keys, slot), at))
+            continue
+        opened[at] ^= 1 << slot
+        number = opened[at] >> LANES
+        entry = entry_of(node_at(segment, number), slot)
+        check_entry(segment, number, entry)
+        if not overlaps_window(query, entry[START], entry[END]) or not allowed_between(
+            task, entry[START], entry[END]
+        ):
+            continue
+        if has_budget and not _fits_budget(search, query, entry[LINK], entry[FIRST_RUN]):
+            break
+        link = entry[LINK]
+        if link >= 0:
+            continue
+        scan_run(search, entry, slots)
+        if search.survivor_mask_count:
+            refine_survivors(search)
+        runs, rows = runs + 1, rows + allowed_between(task, entry[START], entry[END])
+        # After 1, 2, 4... runs: the reach keeps up, and most candidates are ruled out unread.
+        is_due = runs & (runs - 1) == 0 and task.goal == NEAREST and not len(query.upper_bounds)
+        if query.candidate_count and (is_due or (has_budget and query.reserve <= 2)):
+            settle_candidates(search, query)
+        if enough_rows >= 0:
+            query.seeds[query.seed_count] = number * LANES + slot
+            query.seed_count += 1
+            if query.seed_count == MOST_SEEDS or (rows >= enough_rows and query.reach < UNBOUNDED):
+                settle_candidates(search, query)
+                return False
+    return True
+
+
+@kernel
+def _wanted_entries(search: Search, number: int, slots: Ints, masks: Ints) -> int:
+    """For each query, a bit per entry that it must visit. Returns the entries that any must."""
+    task, segment, wanted = search.task, search.task.segment, 0
+    node = node_at(segment, number)
+    for index in range(len(slots)):
+        query = search.queries[slots[index]]
+        read_node(segment, query, number)
+        mask = at_most(lower_bounds(segment, node, query), splat(query.reach))
+        for seed in range(query.seed_count):
+            mask &= ~((query.seeds[seed] >> 4 == number) << (query.seeds[seed] & 15))
+        if len(search.windows):
+            for slot in range(LANES):
+                is_outside = not overlaps_window(
+                    query, entry_of(node, slot)[START], entry_of(node, slot)[END]
+                )
+                mask &= ~(is_outside << slot)
+        masks[index] = mask
+        wanted |= mask
+    for slot in range(LANES):
+        entry = entry_of(node, slot)
+        if wanted >> slot & 1:
+            check_entry(segment, number, entry)
+            if not allowed_between(task, entry[START], entry[END]):
+                wanted ^= 1 << slot
+            elif segment.file.newly_checked:
+                announce_entry(
+                    segment,
+                    entry,
+                    not len(task.allowed)
+                    or allowed_between(task, entry[START], entry[END]) * 64 > entry[END] - entry[START],
+                )
+    return wanted
+
+
+@kernel
+def sweep(search: Search, count: int) -> None:
+    """Finish the search for the first `count` slots in `slot_lists`."""
+    segment, levels, room = search.task.segment, search.levels, len(search.queries)
+    depth, link = -1, segment.root
+    while link >= 0 or depth >= 0:
+        if link >= 0:
+            depth += 1
+            if depth + 1 >= MAX_HEIGHT:
+                refuse_node(segment, link)
+            slots, masks = (
+                part(search.slot_lists, depth * room, count),
+                part(search.slot_masks, depth * room, count),
+            )
+            levels[2 * depth] = link << LANES | _wanted_entries(search, link, slots, masks)
+            levels[2 * depth + 1], link = count, -1
+        if not levels[2 * depth] & ALL_LANES:
+            depth -= 1
+            continue
+        slot = lowest_one(levels[2 * depth])
+        levels[2 * depth] ^= 1 << slot
+        slots, masks = (
+            part(search.slot_lists, depth * room, room),
+            part(search.slot_masks, depth * room, room),
+        )
+        chosen, count = part(search.slot_lists, (depth + 1) * room, room), 0
+        for index in range(levels[2 * depth + 1]):
+            chosen[count] = slots[index]
+            count += masks[index] >> slot & 1
+        entry = entry_of(node_at(segment, levels[2 * depth] >> LANES), slot)
+        link = entry[LINK]
+        if link < 0:
+            scan_run(search, entry, part(chosen, 0, count))
+    refine_survivors(search)

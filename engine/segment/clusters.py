@@ -1,0 +1,116 @@
+"""The top level of a tree: which cluster each row belongs to."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InvalidInputError
+from engine.kernels.compiler import EntryPoint
+from engine.kernels.lanes import LANES, least_lane, only, splat
+from engine.kernels.norms import L2, distances_to
+from engine.kernels.scalars import low_ones, quotient
+from engine.kernels.spans import Floats, Longs, part
+from engine.settings import Settings
+from engine.sketch.encode import embedded_points
+from engine.sketch.model import Model
+
+_KMEANS_ROUNDS = 8
+_FITTED_ROWS = 4000
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """Labels from 0 up to `count`, for records and their tree points."""
+
+    count: int
+    label: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def resolve_clustering(settings: Settings) -> str:
+    """What "auto" stands for. With sketches the papers' methods slow the build and not the queries."""
+    if settings.clustering != "auto":
+        return settings.clustering
+    if settings.sketches:
+        return "kmeans"
+    return "harp" if settings.tree == "ctree" else "spectral"
+
+
+@EntryPoint
+def _nearest_centres(points: Floats, centres: Floats, count: int, labels: Longs) -> None:
+    stride = quotient(len(points), len(labels))
+    for row in range(len(labels)):
+        distances = distances_to(L2, part(points, row * stride, stride), centres)
+        labels[row] = least_lane(only(distances, low_ones(count), splat(math.inf)))
+
+
+def means_by_label(points: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    """The origin for a label that no point has."""
+    members = (labels == np.arange(count)[:, None]).astype(np.float32)
+    means: np.ndarray = members @ points / np.maximum(members.sum(axis=1, keepdims=True), 1)
+    return means
+
+
+def _around(centres: np.ndarray, axes: int) -> Clusters:
+    lines = np.zeros((axes, LANES), np.float32)
+    lines[:, : len(centres)] = centres[:, :axes].T
+
+    def label(_: np.ndarray, points: np.ndarray) -> np.ndarray:
+        labels = np.empty(len(points), np.int64)
+        _nearest_centres(points, lines, len(centres), labels)
+        return labels
+
+    return Clusters(len(centres), label)
+
+
+def kmeans(points: np.ndarray, axes: int, count: int) -> Clusters:
+    """Of a shuffled sample. Starting from random rows gives dense regions their share of the centres."""
+    clusters = _around(points[:count], axes)
+    for _ in range(_KMEANS_ROUNDS):
+        clusters = _around(means_by_label(points, clusters.label(points, points), clusters.count), axes)
+    return clusters
+
+
+def by_turns(count: int) -> Clusters:
+    """Equal shares, for rows that nothing tells apart."""
+    return Clusters(count, lambda records, _: np.arange(len(records)) * count // len(records))
+
+
+def fit_clusterer(name: str, clusterer: Any, model: Model, sample: np.ndarray, seed: int) -> Clusters:
+    """Fit HARP, spectral clustering or the user's own clusterer to embedded rows, in the rows' units."""
+    from sklearn.base import clone
+    from sklearn.neighbors import KNeighborsClassifier
+
+    if name == "harp":
+        from engine.ctree.harp import HARP
+
+        clusterer = HARP(random_state=seed)
+    elif name == "spectral":
+        from engine.vptree.spectral import LandmarkSpectralClustering
+
+        clusterer = LandmarkSpectralClustering(n_clusters=min(LANES, len(sample)), random_state=seed)
+    else:
+        clusterer = clone(clusterer, safe=False)
+
+    def embedded(records: np.ndarray) -> np.ndarray:
+        points = embedded_points(model, records)
+        if name in ("harp", "spectral"):  # both ignore scale, and these units cannot overflow
+            return points
+        unscaled: np.ndarray = points / model.shape.scale + model.array("centre")[: points.shape[1]]
+        return unscaled
+
+    points = embedded(sample[:_FITTED_ROWS])
+    try:
+        labels = clusterer.fit_predict(points)
+    except ValueError as error:
+        raise InvalidInputError(f"clustering failed on a sample of {len(points)} rows: {error}") from error
+    known = np.unique(labels)
+    if not hasattr(clusterer, "predict"):
+        clusterer = KNeighborsClassifier(1).fit(points, labels)
+
+    def label(records: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return np.minimum(np.searchsorted(known, clusterer.predict(embedded(records))), len(known) - 1)
+
+    return Clusters(len(known), label)

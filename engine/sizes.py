@@ -1,0 +1,26 @@
+"""Sizes as people write them."""
+
+import re
+from numbers import Integral
+
+from engine.errors import InvalidInputError
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str, name: str) -> int:
+    """Bytes, from a number or from text such as "256MB" (10⁶ each) or "64KiB" (2¹⁰ each)."""
+    if isinstance(size, Integral):
+        return int(size)
+    if not isinstance(size, str) or not (parts := _SIZE.fullmatch(size)):
+        raise InvalidInputError(f'{name} must be a number of bytes or a size such as "256MB", not {size!r}')
+    number, prefix, binary = parts.groups()
+    power = " kmgt".index((prefix or " ").lower())
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def parse_memory(memory: int | str) -> int:
+    size = parse_size(memory, "memory")
+    if size < 1_000_000:
+        raise InvalidInputError(f'memory must be at least "1MB", not {memory!r}')
+    return size

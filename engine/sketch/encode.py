@@ -1,0 +1,95 @@
+"""Rows to points and sketches, in bulk."""
+
+import numpy as np
+
+from engine.kernels.compiler import EntryPoint
+from engine.kernels.lanes import padded
+from engine.kernels.points import SCRATCH_POINTS, Points
+from engine.kernels.rows import widen
+from engine.kernels.scalars import quotient
+from engine.kernels.spans import Bytes, Doubles, Floats, Ints, part
+from engine.kernels.structs import Struct
+from engine.kernels.tiles import TILE_ROWS
+from engine.sketch.grid import encode_grids
+from engine.sketch.model import BITS, GRID, PRINCIPAL, Model
+from engine.sketch.principal import encode_coarse, encode_fine
+from engine.sketch.space import Point, new_point, place, write_tree_point
+
+
+class Encoded(Struct):
+    """One row of each array per input row. An empty array is not wanted."""
+
+    rows: int
+    are_queries: int
+    embedded: Doubles
+    tree_points: Floats
+    coarse: Ints
+    fine: Bytes
+
+
+@EntryPoint
+def _encode(model: Model, rows: Bytes, values: Doubles, point: Point, out: Encoded) -> None:
+    """Each row is the last `row_bytes` of an equal share of `rows`."""
+    shape, stride = model.shape, quotient(len(rows), out.rows)
+    axes = shape.rotated_axes if len(out.coarse) else shape.tree_axes
+    embedded, tree_point = quotient(len(out.embedded), out.rows), quotient(len(out.tree_points), out.rows)
+    coarse, fine = quotient(len(out.coarse), out.rows), quotient(len(out.fine), out.rows)
+    for row in range(out.rows):
+        content = part(rows, (row + 1) * stride - shape.row_bytes, shape.row_bytes)
+        widen(content, shape.stored_type, shape.columns, values)
+        place(model, values, out.are_queries != 0, axes, point)
+        for j in range(embedded):
+            out.embedded[row * embedded + j] = point.centred[j]
+        if tree_point:
+            write_tree_point(shape, point, part(out.tree_points, row * tree_point, tree_point))
+        if coarse:
+            encode_coarse(model, point, part(out.coarse, row * coarse, coarse))
+        if fine:
+            encode_fine(model, point, part(out.fine, row * fine, fine))
+
+
+def _run(model: Model, records: np.ndarray, out: Encoded) -> Encoded:
+    out.rows = len(records)
+    _encode(model, records, np.zeros(padded(model.shape.columns)), new_point([model.shape]), out)
+    return out
+
+
+def embedded_points(model: Model, records: np.ndarray, are_queries: bool = False) -> np.ndarray:
+    """Float64 points before any rotation. Each record ends in a row's bytes."""
+    points = np.empty((len(records), model.shape.dimensions))
+    _run(model, records, Encoded(embedded=points, are_queries=int(are_queries)))
+    return points
+
+
+def encode_rows(model: Model, records: np.ndarray, sketches: bool) -> Encoded:
+    """The points that a tree is grown on and, if wanted, the sketches that do not depend on order."""
+    shape, rows = model.shape, len(records)
+    out = Encoded(tree_points=np.empty((rows, padded(shape.tree_axes)), np.float32))
+    if sketches and shape.sketch == PRINCIPAL:
+        out.assign(
+            coarse=np.empty((rows, 1 + padded(shape.coarse_bytes) // 4), np.int32),
+            fine=np.empty((rows, shape.fine_bytes), np.uint8),
+        )
+    return _run(model, records, out)
+
+
+def points_of(tree_points: np.ndarray, order: np.ndarray, seed: int = 0) -> Points:
+    stride = tree_points.shape[1]
+    scratch = np.zeros(SCRATCH_POINTS * stride, np.float32)
+    return Points(coordinates=tree_points, stride=stride, order=order, scratch=scratch, seed=seed)
+
+
+def run_sketches(model: Model, records: np.ndarray, encoded: Encoded, order: np.ndarray) -> np.ndarray:
+    """The sketches that are scanned, a run after another, for rows in this order."""
+    shape = model.shape
+    runs = -(-len(order) // shape.run_rows)
+    if shape.sketch == GRID:
+        grids = np.zeros(runs * shape.run_bytes, np.uint8)
+        encode_grids(shape, points_of(encoded.array("tree_points"), order), grids)
+        return grids
+    words = np.zeros((runs * shape.run_rows, 1 + shape.coarse_bytes // 4), np.int32)
+    if shape.sketch == BITS:
+        words.view(np.uint8)[: len(order), 4 : 4 + shape.row_bytes] = records[order, -shape.row_bytes :]
+    else:
+        words[: len(order)] = encoded.array("coarse").take(order, axis=0)[:, : words.shape[1]]
+    return np.ascontiguousarray(words.reshape(-1, TILE_ROWS, words.shape[1]).transpose(0, 2, 1))

@@ -1,0 +1,169 @@
+"""Fitting a model to a sample. A poor fit costs speed, never an answer."""
+
+import math
+import os
+
+import numpy as np
+
+from engine.errors import InvalidInputError
+from engine.kernels.distances import HAMMING, INNER_PRODUCT
+from engine.kernels.lanes import padded
+from engine.kernels.norms import L1, L2, L_INFINITY
+from engine.pager.geometry import page_size
+from engine.settings import METRICS, STORED_TYPES, Settings
+from engine.sketch.encode import embedded_points
+from engine.sketch.extent import Extent
+from engine.sketch.grid import grid_bytes, grid_error
+from engine.sketch.model import BITS, GRID, PRINCIPAL, ROTATION_BLOCK, Model, Shape, new_model, rotated_room
+from engine.sketch.space import ROW_EXTENT, set_slack
+from engine.sketch.widths import PROBES, choose_widths
+
+FEW_DIMENSIONS = int(os.environ.get("FEW", 16))
+"""Up to here the tree does most of the pruning, and a query descends it alone."""
+
+_LEAST_ROWS_SKETCHED = 128
+_TREE_AXES = int(os.environ.get("TAX", 32))
+_SWEPT_RUN_ROWS = int(os.environ.get("RUN", 256))
+_MOST_AXES = 1024
+_LEAST_STEP = 2.0**-60
+
+
+def plain_shape(settings: Settings) -> Shape:
+    """The shape of a segment with no sketches, whose runs are its leaves."""
+    columns, metric = settings.dimensions, settings.metric
+    row_bytes = columns * np.dtype(settings.dtype).itemsize
+    dimensions = {"inner_product": columns + 1, "haversine": 3, "hamming": 8 * columns}.get(metric, columns)
+    return Shape(
+        metric=METRICS.index(metric),
+        stored_type=STORED_TYPES.index(settings.dtype),
+        columns=columns,
+        row_bytes=row_bytes,
+        dimensions=dimensions,
+        norm={"manhattan": L1, "chebyshev": L_INFINITY}.get(metric, L2),
+        run_rows=page_size(settings.block_size, row_bytes),
+        run_bytes=settings.block_size,
+        tree_axes=dimensions,
+        scale=1.0,
+        greatest_norm=1.0,
+    )
+
+
+def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int) -> Model:
+    """Choose the bounding space and the sketches for `rows` rows, from a sample of their records."""
+    shape = plain_shape(settings)
+    shape.greatest_norm = extent.greatest_norm or 1.0
+    arrays = {"scales": np.array(extent.scales() or ())}
+    magnitude = extent.embedded_magnitude()
+    if magnitude > 1e300:
+        raise InvalidInputError("a row divided by its scales exceeds 1e300: give larger scales")
+    shape.scale = 2.0 ** min(math.frexp(ROW_EXTENT)[1] - 2 - math.frexp(magnitude)[1], 1000)
+    uncentred = new_model(shape, **arrays)
+    points = _inliers(embedded_points(uncentred, sample))
+    centre = points.mean(axis=0)
+    points -= centre
+    arrays["centre"] = centre / shape.scale
+    defect = 0.0
+    if settings.sketches and rows >= _LEAST_ROWS_SKETCHED:
+        if shape.metric != HAMMING and (shape.norm != L2 or shape.dimensions <= FEW_DIMENSIONS):
+            _choose_grid(shape)
+        else:
+            is_query = shape.metric == INNER_PRODUCT
+            probes = embedded_points(uncentred, sample[:PROBES], is_query) - centre
+            defect = _choose_principal(shape, arrays, points, probes, rows, settings.block_size)
+    set_slack(shape, arrays["centre"], defect)
+    return new_model(shape, **arrays)
+
+
+def _inliers(points: np.ndarray) -> np.ndarray:
+    """Leave out the few points that would stretch a code's step for all the others."""
+    gaps = points - np.median(points[:255], axis=0)
+    norms = np.sqrt(np.einsum("ij,ij->i", gaps, gaps))
+    if not norms.any():
+        return points
+    most, nearly_all = np.quantile(norms[norms > 0], [0.9, 0.998])
+    inside = norms <= min(8 * most, 1.5 * nearly_all)
+    return points if inside.all() else points[inside]
+
+
+def _choose_grid(shape: Shape) -> None:
+    # A box costs about as much to test as a group does to scan, and prunes less as axes are added.
+    axes = shape.dimensions
+    shape.sketch = GRID
+    shape.run_rows = (
+        16 if axes <= 4 else 32 if axes <= 8 else 64 if axes <= FEW_DIMENSIONS else _SWEPT_RUN_ROWS
+    )
+    shape.run_rows = int(os.environ.get("GRUN", shape.run_rows))
+    shape.run_bytes = grid_bytes(axes, shape.run_rows)
+    shape.grid_error = grid_error(shape.norm, axes)
+
+
+def _principal_axes(points: np.ndarray, count: int) -> np.ndarray:
+    """`count` orthonormal columns, by falling variance."""
+    narrow = points.astype(np.float32)
+    narrow /= np.abs(narrow).max() or 1.0
+    if count == points.shape[1]:
+        return np.linalg.eigh((narrow.T @ narrow).astype(np.float64))[1][:, ::-1]
+    # The whole covariance would cost too much: one power step from the sample finds the subspace.
+    basis = np.linalg.qr((narrow.T @ (narrow @ narrow[:count].T)).astype(np.float64))[0]
+    inside = _principal_axes(narrow @ basis.astype(np.float32), count)
+    axes: np.ndarray = basis @ inside
+    return axes
+
+
+def _choose_principal(
+    shape: Shape,
+    arrays: dict[str, np.ndarray],
+    points: np.ndarray,
+    probes: np.ndarray,
+    rows: int,
+    block_size: int,
+) -> float:
+    """Fill in the shape and arrays. Returns how far the stored axes are from orthonormal."""
+    dimensions = shape.dimensions
+    affordable = dimensions <= _MOST_AXES and dimensions <= len(points)
+    count = dimensions if affordable else min(_MOST_AXES, max(len(points) // 2, 1))
+    axes = _principal_axes(points, count).astype(np.float32)
+    coordinates = points.astype(np.float32) @ axes
+    shape.run_rows = _SWEPT_RUN_ROWS
+    if shape.metric == HAMMING:
+        shape.sketch, shape.coarse_bytes = BITS, -(-shape.row_bytes // 4) * 4
+        shape.rotated_axes = shape.tree_axes = min(axes.shape[1], _TREE_AXES)
+    else:
+        shape.sketch = PRINCIPAL
+        choose_widths(shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, block_size)
+        shape.tree_axes = min(shape.coarse_axes, _TREE_AXES)
+        _fit_codes(shape, arrays, points, coordinates if shape.rotated_axes else points)
+    shape.run_bytes = shape.run_rows * (4 + shape.coarse_bytes)
+    kept = axes[:, : shape.rotated_axes].astype(np.float64)
+    weights = np.zeros((padded(dimensions), rotated_room(shape)), np.float32)
+    weights[:dimensions, : shape.rotated_axes] = kept
+    arrays["rotation"] = weights.reshape(len(weights), -1, ROTATION_BLOCK).transpose(1, 0, 2)
+    return float(np.linalg.norm(kept.T @ kept - np.eye(shape.rotated_axes)))
+
+
+def _fit_codes(
+    shape: Shape, arrays: dict[str, np.ndarray], points: np.ndarray, coordinates: np.ndarray
+) -> None:
+    squares = np.einsum("ij,ij->i", points, points)
+
+    def heads(axes: int) -> np.ndarray:
+        head = coordinates[:, :axes].astype(np.float64)
+        if axes == shape.dimensions:
+            return head
+        return np.column_stack([head, np.sqrt(np.maximum(squares - np.einsum("ij,ij->i", head, head), 0))])
+
+    # Ranges get a margin, because rows outside the sample lie a little farther out.
+    head = heads(shape.coarse_axes)
+    lows, highs = head.min(axis=0), head.max(axis=0)
+    arrays["coarse_centre"] = (lows + highs) / 2
+    shape.coarse_step = max(1.05 * float((highs - lows).max()) / 254, _LEAST_STEP)
+    steps = (head - arrays["coarse_centre"]) / shape.coarse_step
+    shape.coarse_error = 1.02 * float(np.linalg.norm(steps - np.rint(steps), axis=1).max()) + 0.1
+    shape.coarse_norm = 1.25 * float(np.linalg.norm(steps, axis=1).max()) + shape.coarse_error
+    if shape.fine_bytes:
+        head = heads(shape.fine_axes)
+        lows, ranges = head.min(axis=0), np.ptp(head, axis=0)
+        arrays["fine_lows"] = lows - 0.1 * ranges
+        arrays["fine_steps"] = np.maximum(1.2 * ranges / 255, _LEAST_STEP)
+        usual_error = float(np.linalg.norm(arrays["fine_steps"])) / math.sqrt(12)
+        shape.fine_error_step = usual_error / 24**2

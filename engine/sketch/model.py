@@ -1,0 +1,101 @@
+"""What a segment knows about its rows as a whole: how they map to points, and how points are coded."""
+
+import numpy as np
+
+from engine.kernels.distances import SEUCLIDEAN
+from engine.kernels.lanes import padded
+from engine.kernels.spans import Doubles, Floats
+from engine.kernels.structs import Struct
+
+SKETCHES = ("none", "grid", "principal", "bits")
+NO_SKETCH, GRID, PRINCIPAL, BITS = range(len(SKETCHES))
+
+ROTATION_BLOCK = 32
+
+
+class Shape(Struct):
+    """The model's sizes and constants, kept in the segment's header."""
+
+    metric: int
+    stored_type: int
+    columns: int
+    row_bytes: int
+    dimensions: int
+    """Of the bounding space: one more than `columns` for inner product, eight times for Hamming."""
+    norm: int
+    sketch: int
+    run_rows: int
+    run_bytes: int
+    tree_axes: int
+    rotated_axes: int
+    """0 if the space is not rotated."""
+    coarse_axes: int
+    coarse_bytes: int
+    fine_axes: int
+    fine_bytes: int
+    """0 if there is no fine sketch."""
+    scale: float
+    greatest_norm: float
+    relative_slack: float
+    position_slack: float
+    absolute_slack: float
+    grid_error: float
+    coarse_step: float
+    coarse_error: float
+    coarse_norm: float
+    fine_error_step: float
+
+
+class Model(Struct):
+    """The shape, and the arrays on the segment's model pages."""
+
+    shape: Shape
+    scales: Doubles
+    centre: Doubles
+    coarse_centre: Doubles
+    fine_lows: Doubles
+    fine_steps: Floats
+    rotation: Floats
+    """For each ROTATION_BLOCK axes, their weights on one dimension after another."""
+
+
+def rotated_room(shape: Shape) -> int:
+    return -(-shape.rotated_axes // ROTATION_BLOCK) * ROTATION_BLOCK
+
+
+def _arrays(shape: Shape) -> dict[str, tuple[str, int]]:
+    return {
+        "scales": ("<f8", padded(shape.columns) if shape.metric == SEUCLIDEAN else 0),
+        "centre": ("<f8", padded(shape.dimensions)),
+        "coarse_centre": ("<f8", padded(shape.coarse_bytes) if shape.sketch == PRINCIPAL else 0),
+        "fine_lows": ("<f8", shape.fine_bytes),
+        "fine_steps": ("<f4", shape.fine_bytes),
+        "rotation": ("<f4", rotated_room(shape) * padded(shape.dimensions)),
+    }
+
+
+def model_bytes(shape: Shape) -> int:
+    return sum(np.dtype(dtype).itemsize * length for dtype, length in _arrays(shape).values())
+
+
+def model_over(shape: Shape, content: np.ndarray) -> Model:
+    """Lay the model's arrays over bytes, without reading them."""
+    model, offset = Model(shape=shape), 0
+    for name, (dtype, length) in _arrays(shape).items():
+        array = np.frombuffer(content, dtype, length, offset)
+        model.assign(**{name: array})
+        offset += array.nbytes
+    return model
+
+
+def model_content(model: Model) -> np.ndarray:
+    return np.concatenate([model.array(name).view(np.uint8) for name in _arrays(model.shape)])
+
+
+def new_model(shape: Shape, **arrays: np.ndarray) -> Model:
+    """A model in memory, holding the given arrays at the start of its own."""
+    model = model_over(shape, np.zeros(model_bytes(shape), np.uint8))
+    model.array("scales")[:] = 1.0
+    for name, values in arrays.items():
+        model.array(name)[: values.size] = values.reshape(-1)
+    return model

@@ -1,0 +1,161 @@
+"""Principal sketches: a point's head, coded twice.
+
+The *coarse* sketch is short, on one step for all axes so that distances are integer products, and
+lies in tiles that queries sweep. The *fine* sketch is longer, has a step per axis, and lies row by
+row, to be fetched for the few rows that survive. Either way
+
+    distance >= ‖query's head − decoded head‖ − the code's error
+
+A row whose coarse error or norm is above the model's is *loose*: its bias lets it always survive.
+A fine sketch ends in its own error: code c stands for c² × `fine_error_step`, and 255 for any.
+"""
+
+import math
+
+from engine.kernels.compiler import inline, kernel
+from engine.kernels.lanes import (
+    LANES,
+    WideLanes,
+    absolute,
+    greatest,
+    load,
+    load_codes,
+    load_wide,
+    maximum,
+    minimum,
+    multiply_add,
+    only,
+    rounded,
+    splat,
+    splat_wide,
+    store,
+    total,
+)
+from engine.kernels.scalars import greater, lesser, low_ones
+from engine.kernels.spans import Bytes, Floats, Ints, as_bytes, part
+from engine.kernels.structs import Struct
+from engine.kernels.tiles import PROBE_HEADER, SHIFT, greatest_probe_code
+from engine.sketch.model import Model, Shape
+from engine.sketch.space import Point, head_of
+
+ANY_ERROR = 255
+_LOOSE = 1 << 30
+_THRESHOLD_RANGE = float(1 << 29)
+_MAX_SHIFT = 30
+
+
+class ProbeTerms(Struct):
+    """What turns a reach into a probe's threshold. The query's head is u, its code q, in coarse steps."""
+
+    scale: float
+    """2^shift: u is near scale × q."""
+    error: float
+    head_squares: float
+    code_squares: float
+    code_sum: float
+
+
+@inline
+def _clipped(lanes: WideLanes, low: float, high: float) -> WideLanes:
+    return minimum(maximum(rounded(lanes), splat_wide(low)), splat_wide(high))
+
+
+@kernel
+def encode_coarse(model: Model, point: Point, out: Ints) -> None:
+    """Write a row's bias and then its codes, offset by 128. `out` has room for whole lanes."""
+    shape = model.shape
+    head = head_of(shape, point, shape.coarse_axes, shape.coarse_bytes)
+    codes = as_bytes(part(out, 1, len(out) - 1))
+    errors = squares = splat_wide(0.0)
+    for axis in range(0, len(head), LANES):
+        steps = (load_wide(head, axis) - load_wide(model.coarse_centre, axis)) * splat_wide(
+            1.0 / shape.coarse_step
+        )
+        code = _clipped(steps, -127.0, 127.0)
+        store(codes, axis, code + splat_wide(128.0))
+        errors, squares = multiply_add(steps - code, steps - code, errors), multiply_add(code, code, squares)
+    is_tight = (
+        math.sqrt(total(errors)) <= shape.coarse_error and math.sqrt(total(squares)) <= shape.coarse_norm
+    )
+    out[0] = -(int(total(squares)) >> 1) if is_tight else _LOOSE
+
+
+@kernel
+def encode_fine(model: Model, point: Point, out: Bytes) -> None:
+    shape = model.shape
+    head = head_of(shape, point, shape.fine_axes, shape.fine_bytes)
+    errors = splat_wide(0.0)
+    for axis in range(0, len(head), LANES):
+        offsets, steps = (
+            load_wide(head, axis) - load_wide(model.fine_lows, axis),
+            load_wide(model.fine_steps, axis),
+        )
+        code = _clipped(offsets / maximum(steps, splat_wide(1e-300)), 0.0, 255.0)
+        store(out, axis, code)
+        errors = multiply_add(offsets - code * steps, offsets - code * steps, errors)
+    # One step more pays for decoding in float32, which is off by under 2⁻²² of the ranges.
+    error_code = math.sqrt(math.sqrt(total(errors)) / shape.fine_error_step + 1.0) + 1.0
+    out[shape.fine_bytes - 1] = int(lesser(error_code, float(ANY_ERROR)))
+
+
+@kernel
+def prepare_probe(model: Model, point: Point, probe: Ints, terms: ProbeTerms, fine_query: Floats) -> None:
+    """Code a query for both sketches. One far outside the rows' range gets a coarser scale, not clipped."""
+    shape = model.shape
+    head = head_of(shape, point, shape.coarse_axes, shape.coarse_bytes)
+    largest = splat_wide(0.0)
+    for axis in range(0, len(head), LANES):
+        steps = (load_wide(head, axis) - load_wide(model.coarse_centre, axis)) * splat_wide(
+            1.0 / shape.coarse_step
+        )
+        store(head, axis, steps)
+        largest = maximum(largest, absolute(steps))
+    limit, shift = float(greatest_probe_code()), 0
+    while shift < _MAX_SHIFT and greatest(largest) > (limit + 0.5) * (1 << shift):
+        shift += 1
+    probe[SHIFT], terms.scale = shift, 1 << shift
+    codes = as_bytes(part(probe, PROBE_HEADER, len(probe) - PROBE_HEADER))
+    errors = head_squares = code_squares = code_sum = splat_wide(0.0)
+    for axis in range(0, len(head), LANES):
+        steps = load_wide(head, axis)
+        code = _clipped(steps / splat_wide(terms.scale), -limit, limit)
+        store(codes, axis, code)
+        error = steps - code * splat_wide(terms.scale)
+        errors, head_squares = multiply_add(error, error, errors), multiply_add(steps, steps, head_squares)
+        code_squares, code_sum = multiply_add(code, code, code_squares), code_sum + code
+    terms.error, terms.head_squares = math.sqrt(total(errors)), total(head_squares)
+    terms.code_squares, terms.code_sum = total(code_squares), total(code_sum)
+    if shape.fine_bytes:
+        head = head_of(shape, point, shape.fine_axes, shape.fine_bytes)
+        for axis in range(0, len(head), LANES):
+            offsets = load_wide(model.fine_lows, axis) - load_wide(head, axis)
+            store(fine_query, axis, only(offsets, low_ones(shape.fine_bytes - 1 - axis), splat_wide(0.0)))
+
+
+@inline
+def coarse_threshold(shape: Shape, terms: ProbeTerms, reach: float) -> int:
+    """The least `q·(x + 128) − ‖x‖² / (2 scale)` that the code x of a row within reach can have.
+
+    The query's own error is allowed for in two ways, and the better is taken: by the triangle
+    inequality, and, for far queries, by Cauchy-Schwarz against the greatest code.
+    """
+    radius = reach / shape.coarse_step + shape.coarse_error
+    by_triangle = terms.scale * terms.scale * terms.code_squares - (radius + terms.error) * (
+        radius + terms.error
+    )
+    by_product = terms.head_squares - radius * radius - 2.0 * terms.error * shape.coarse_norm
+    rounding = terms.head_squares * 2.0**-40
+    threshold = (greater(by_triangle, by_product) - rounding) / (2.0 * terms.scale) + 128.0 * terms.code_sum
+    # Less one for the bias's shift and one for the conversion, which both round.
+    return int(lesser(greater(threshold, -_THRESHOLD_RANGE), _THRESHOLD_RANGE)) - 2
+
+
+@inline
+def fine_lower_bound(model: Model, sketch: Bytes, fine_query: Floats) -> float:
+    squares = splat(0.0)
+    for axis in range(0, len(sketch), LANES):
+        gap = multiply_add(load_codes(sketch, axis), load(model.fine_steps, axis), load(fine_query, axis))
+        squares = multiply_add(gap, gap, squares)
+    code = sketch[len(sketch) - 1]
+    error = math.inf if code == ANY_ERROR else code * code * model.shape.fine_error_step
+    return greater(math.sqrt(total(squares)) * (1.0 - model.shape.relative_slack) - error, 0.0)

@@ -1,0 +1,217 @@
+"""The bounding space: where every metric becomes a norm, and every bound is taken.
+
+A row is embedded, centred, scaled and perhaps rotated, all in float64, and so becomes a *point*.
+
+    metric           embedding                              a distance t becomes
+    (sq)euclidean    the row                                t, or √t
+    manhattan        the row, under L1                      t
+    chebyshev        the row, under L∞                      t
+    seuclidean       the row over its scales                t
+    cosine           the unit vector                        √(2t)
+    inner_product    x / M and √(1 − ‖x / M‖²); q / ‖q‖     √(2 + 2t / (M‖q‖)), M the greatest norm
+    haversine        the point on the unit sphere           the chord
+    hamming          the bits                               √t
+
+A query's *reach* is that length, widened for all rounding: a row whose computed lower bound exceeds
+the reach cannot be in the answer. docs/design.md derives the slack.
+"""
+
+import math
+
+import numpy as np
+
+from engine.kernels.compiler import inline, kernel
+from engine.kernels.distances import (
+    COSINE,
+    EARTH_DIAMETER,
+    HAMMING,
+    HAVERSINE,
+    INNER_PRODUCT,
+    RADIANS,
+    SEUCLIDEAN,
+    SQEUCLIDEAN,
+    dot,
+    normalise,
+)
+from engine.kernels.lanes import LANES, load_wide, multiply_add, only, padded, splat_wide, store, total
+from engine.kernels.norms import L1, float32_slack
+from engine.kernels.scalars import greater, lesser, low_ones, quotient
+from engine.kernels.spans import Doubles, Floats, aligned_zeros, part
+from engine.kernels.structs import Struct
+from engine.sketch.model import PRINCIPAL, ROTATION_BLOCK, Model, Shape, rotated_room
+
+ROW_EXTENT = 2.0**20
+"""Rows are scaled to within this, so that a fourth power of a length fits in a float32."""
+UNBOUNDED = 1e37
+"""A reach that prunes nothing, yet stays below the infinite bounds of unused slots."""
+
+_FARTHEST_SQUARED = 2.0**100
+
+
+class Point(Struct):
+    """Where `place` leaves its result, and room to work."""
+
+    room: Doubles
+    centred: Doubles
+    coordinates: Doubles
+    """After rotation; the same memory as `centred` if there is none."""
+    head: Doubles
+    squares: float
+    product_unit: float
+    slack: float
+
+
+def new_point(shapes: list[Shape]) -> Point:
+    """A point with room for any of these models."""
+    size = max(max(padded(shape.dimensions), rotated_room(shape)) for shape in shapes) + 2 * LANES
+    return Point(room=aligned_zeros(3 * size, np.float64))
+
+
+def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
+    """Work out what rounding can do in this space, whose axes are orthonormal to within `defect`."""
+    # A point is off by a share of its norm: float32 rounding and, with heads, the error of a norm
+    # that is taken from a difference of squares. A row's norm is at most the query's plus their gap.
+    drift = 2.0**-23
+    if shape.sketch >= PRINCIPAL:
+        error = defect + (shape.dimensions + 16) * math.sqrt(shape.dimensions) * 2.0**-51
+        drift += error + math.sqrt(error)
+    as_norm = math.sqrt(shape.dimensions) if shape.norm == L1 else 1.0
+    shape.relative_slack = float32_slack(max(shape.tree_axes, shape.fine_bytes)) + 2.0 * drift
+    shape.position_slack = 2.0 * drift * as_norm
+    # What the metric's own rounding, or the embedding's, amounts to before scaling.
+    of_metric = {
+        SQEUCLIDEAN: 1e-155,
+        SEUCLIDEAN: 2.0**-50 * float(np.abs(centre).sum()) + 1e-320,
+        COSINE: math.sqrt((shape.dimensions + 8) * 2.0**-49),
+        INNER_PRODUCT: math.sqrt((shape.dimensions + 8) * 2.0**-49),
+        HAVERSINE: 2.0**-45,
+    }.get(shape.metric, 1e-320)
+    float32_underflow = 2.0**-52
+    shape.absolute_slack = of_metric * shape.scale + float32_underflow
+
+
+@inline
+def _lay_out(shape: Shape, point: Point) -> None:
+    room = point.room
+    third = quotient(len(room), 3)
+    point.centred = part(room, 0, (shape.dimensions + LANES - 1) & -LANES)
+    point.coordinates = part(room, third if shape.rotated_axes else 0, third)
+    point.head = part(room, 2 * third, third)
+
+
+@kernel
+def _embed(model: Model, values: Doubles, is_query: bool, point: Point) -> None:
+    """Write the embedding into `point.centred`, for the metrics where it is not the row itself."""
+    metric, out = model.shape.metric, point.centred
+    for j in range(0, len(out), LANES):
+        store(out, j, load_wide(values, j) if j < len(values) else splat_wide(0.0))
+    if metric == HAVERSINE:
+        latitude, longitude = values[0] * RADIANS, values[1] * RADIANS
+        out[0] = math.cos(latitude) * math.cos(longitude)
+        out[1] = math.cos(latitude) * math.sin(longitude)
+        out[2] = math.sin(latitude)
+    elif metric == HAMMING:
+        for bit in range(model.shape.dimensions):
+            out[bit] = int(values[bit >> 3]) >> (bit & 7) & 1
+    elif metric == SEUCLIDEAN:
+        for j in range(0, len(out), LANES):
+            store(out, j, load_wide(out, j) / load_wide(model.scales, j))
+    else:
+        is_direction = metric == COSINE or is_query
+        divisor = model.shape.greatest_norm
+        if is_direction:
+            unit = normalise(out)
+            divisor = math.sqrt(dot(out, out))
+            point.product_unit = unit * divisor * model.shape.greatest_norm
+        for j in range(0, len(out), LANES):
+            store(out, j, load_wide(out, j) / splat_wide(divisor))
+        if not is_direction:
+            out[model.shape.columns] = math.sqrt(greater(1.0 - dot(out, out), 0.0))
+
+
+@kernel
+def _rotate(rotation: Floats, centred: Doubles, axes: int, out: Doubles) -> None:
+    for first in range(0, axes, ROTATION_BLOCK):
+        weights = part(rotation, first * len(centred), ROTATION_BLOCK * len(centred))
+        # Even and odd dimensions sum apart, so that a step need not wait for the last.
+        low_even = high_even = low_odd = high_odd = splat_wide(0.0)
+        for j in range(0, len(centred), 2):
+            even, odd, at = splat_wide(centred[j]), splat_wide(centred[j + 1]), j * ROTATION_BLOCK
+            low_even = multiply_add(load_wide(weights, at), even, low_even)
+            high_even = multiply_add(load_wide(weights, at + LANES), even, high_even)
+            low_odd = multiply_add(load_wide(weights, at + 2 * LANES), odd, low_odd)
+            high_odd = multiply_add(load_wide(weights, at + 3 * LANES), odd, high_odd)
+        store(out, first, low_even + low_odd)
+        store(out, first + LANES, high_even + high_odd)
+
+
+@kernel
+def place(model: Model, values: Doubles, is_query: bool, axes: int, point: Point) -> None:
+    """Find a widened row's point, as far as its first `axes` coordinates, and its slack."""
+    _lay_out(model.shape, point)
+    shape, centred = model.shape, point.centred
+    embedded = values
+    if shape.metric >= SEUCLIDEAN:
+        _embed(model, values, is_query, point)
+        embedded = centred
+    squares = splat_wide(0.0)
+    for j in range(0, len(centred), LANES):
+        coordinates = (load_wide(embedded, j) - load_wide(model.centre, j)) * splat_wide(shape.scale)
+        store(centred, j, coordinates)
+        squares = multiply_add(coordinates, coordinates, squares)
+    point.squares = total(squares)
+    point.slack = shape.position_slack * math.sqrt(point.squares) + shape.absolute_slack
+    underflows = shape.metric == INNER_PRODUCT and is_query and point.product_unit < 1e-290
+    if underflows or not point.squares < _FARTHEST_SQUARED:
+        # No bound can be trusted for this query, so every row will be measured.
+        for j in range(0, len(centred), LANES):
+            store(centred, j, splat_wide(0.0))
+        point.squares, point.product_unit, point.slack = 0.0, 1.0, UNBOUNDED
+    if shape.rotated_axes:
+        _rotate(model.rotation, centred, axes, point.coordinates)
+
+
+@inline
+def write_tree_point(shape: Shape, point: Point, out: Floats) -> None:
+    """The leading coordinates in float32, then zeros."""
+    for axis in range(0, shape.tree_axes, LANES):
+        kept = low_ones(shape.tree_axes - axis)
+        store(out, axis, only(load_wide(point.coordinates, axis), kept, splat_wide(0.0)))
+
+
+@kernel
+def head_of(shape: Shape, point: Point, axes: int, width: int) -> Doubles:
+    """The first `axes` coordinates, the norm of all the others, then zeros up to `width`.
+
+    Two heads are no farther apart than their points.
+    """
+    head = part(point.head, 0, (width + LANES - 1) & -LANES)
+    squares = splat_wide(0.0)
+    for axis in range(0, len(head), LANES):
+        kept = only(load_wide(point.coordinates, axis), low_ones(axes - axis), splat_wide(0.0))
+        store(head, axis, kept)
+        squares = multiply_add(kept, kept, squares)
+    if axes < shape.dimensions:
+        head[axes] = math.sqrt(greater(point.squares - total(squares), 0.0))
+    return head
+
+
+@kernel
+def length_of_distance(shape: Shape, distance: float, product_unit: float) -> float:
+    """The length in the bounding space that stands for a distance, before any slack."""
+    length = distance
+    if (shape.metric == SQEUCLIDEAN) | (shape.metric == HAMMING):
+        length = math.sqrt(greater(distance, 0.0))
+    elif shape.metric == COSINE:
+        length = math.sqrt(greater(2.0 * distance, 0.0))
+    elif shape.metric == INNER_PRODUCT:
+        length = math.sqrt(greater(2.0 + 2.0 * distance / product_unit, 0.0))
+    elif shape.metric == HAVERSINE:
+        length = 2.0 * math.sin(lesser(distance / EARTH_DIAMETER, math.pi / 2))
+    return length * shape.scale
+
+
+@inline
+def widened(shape: Shape, length: float, slack: float) -> float:
+    """A length that is at least any computed value of this ideal one, and the other way round."""
+    return lesser(length * (1.0 + shape.relative_slack) + slack, UNBOUNDED)

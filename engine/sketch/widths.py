@@ -1,0 +1,128 @@
+"""How many bytes each principal sketch gets: the widths that a simulated search finds cheapest."""
+
+import math
+import os
+
+import numpy as np
+
+from engine.kernels.lanes import padded
+from engine.sketch.model import Shape
+
+PROBES = 64
+
+_WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
+_NEIGHBOURS = 10
+_RANKS = 16
+
+# In CPU cycles, between what a batch and a single query pay.
+_PER_BYTE_SWEPT = 1 / 80
+_PER_FETCH = 50.0
+_PER_FINE_BYTE = 1 / 5
+_PER_LEAF = 250.0
+_PER_ROW_BYTE = 1 / 6
+_PER_WEIGHT = 1 / 10
+
+_MOST_OF_FLOAT32_SIZE = 1.34
+_ID_BYTES = 12
+
+
+def _squared_gaps(probes: np.ndarray, points: np.ndarray) -> np.ndarray:
+    norms = np.einsum("ij,ij->i", probes, probes)[:, None] + np.einsum("ij,ij->i", points, points)
+    gaps: np.ndarray = norms - 2 * (probes @ points.T)
+    return gaps
+
+
+def _expected_reach(squared_gaps: np.ndarray, rows: int) -> np.ndarray:
+    """Each probe's distance to its tenth neighbour among all rows, judged from the sample's."""
+    sampled = squared_gaps.shape[1]
+    ranks = min(_RANKS, sampled - 1)
+    nearest = np.sort(np.partition(squared_gaps, ranks, axis=1)[:, : ranks + 1], axis=1)
+    nearest = np.sqrt(np.maximum(nearest, 0))
+    rank = _NEIGHBOURS * sampled / rows
+    if rank >= 2 or ranks < _RANKS:
+        return nearest[:, min(round(rank), ranks), None]
+    # Distance grows as a power of rank; column 0 is the probe itself.
+    shrinkage = np.median(nearest[:, 2] / np.maximum(nearest[:, ranks], 1e-300))
+    reach: np.ndarray = nearest[:, 2, None] * shrinkage ** (math.log(2 / rank) / math.log(ranks / 2))
+    return reach
+
+
+def choose_widths(
+    shape: Shape,
+    points: np.ndarray,
+    coordinates: np.ndarray,
+    probes: np.ndarray,
+    probe_coordinates: np.ndarray,
+    rows: int,
+    block_size: int,
+) -> None:
+    """Set the shape's coarse, fine and rotated widths. `coordinates` are the points on principal axes."""
+    dimensions, available = shape.dimensions, coordinates.shape[1]
+    gaps = _squared_gaps(probes, points)
+    reach = _expected_reach(gaps, rows)
+    tails, probe_tails = (np.einsum("ij,ij->i", each, each) for each in (points, probes))
+    ranges = np.ptp(coordinates, axis=0).astype(np.float64)
+
+    def survivors(bounds: np.ndarray, error: float) -> float:
+        others = np.count_nonzero(bounds <= (reach + error) ** 2) / len(probes) - 1
+        return _NEIGHBOURS + max(others, 0) * rows / len(points)
+
+    def coarse_error(widest_range: float, axes: int) -> float:
+        return 2.3 * widest_range / 254 * math.sqrt(axes / 12)
+
+    # By the number of axes kept. The norm of the rest takes a byte, and a fine sketch's error another.
+    coarse, fine = {}, {}
+    head, done = np.zeros(gaps.shape, np.float32), 0
+    for width in [width for width in _WIDTHS if width < available] + [available + 1]:
+        axes = width - 1
+        block, probe_block = coordinates[:, done:axes], probe_coordinates[:, done:axes]
+        head += _squared_gaps(probe_block, block)
+        tails = np.maximum(tails - np.einsum("ij,ij->i", block, block), 0)
+        probe_tails = np.maximum(probe_tails - np.einsum("ij,ij->i", probe_block, probe_block), 0)
+        bounds = (
+            head + (np.sqrt(probe_tails, dtype=np.float32)[:, None] - np.sqrt(tails, dtype=np.float32)) ** 2
+        )
+        coarse[axes], done = survivors(bounds, coarse_error(ranges.max(), axes)), axes
+        if width % 16 == 0 or axes == available:
+            fine_error = 1.3 * float(np.linalg.norm(ranges[:axes])) / 255 / math.sqrt(12)
+            fine[axes - (width % 16 == 0 and axes < available)] = survivors(bounds, fine_error)
+
+    def coarse_bytes(axes: int) -> int:
+        return -(-(axes + (axes < dimensions)) // 4) * 4
+
+    def fine_bytes(axes: int) -> int:
+        return padded(axes + (axes < dimensions) + 1) if axes else 0
+
+    leaf_bytes = block_size / (block_size // shape.row_bytes) * 4 * shape.columns / shape.row_bytes
+    room = _MOST_OF_FLOAT32_SIZE * 4 * shape.columns - leaf_bytes - _ID_BYTES - 8
+
+    def cost(coarse_axes: int, fine_axes: int, rotated: int, swept_survivors: float) -> float:
+        extra = coarse_bytes(coarse_axes) + fine_bytes(fine_axes) + 4 * rotated * dimensions / rows
+        too_large = extra > room and shape.columns >= 100 and fine_axes > 0
+        if too_large or fine_bytes(fine_axes) > shape.row_bytes:
+            return math.inf
+        cycles = rows * (4 + coarse_bytes(coarse_axes)) * _PER_BYTE_SWEPT + rotated * dimensions * _PER_WEIGHT
+        measured = swept_survivors
+        if fine_axes:
+            cycles += swept_survivors * (_PER_FETCH + fine_bytes(fine_axes) * _PER_FINE_BYTE)
+            measured = fine[fine_axes]
+        # Unless they come in the order of a fine bound, several times as many rows are measured.
+        measured += _NEIGHBOURS * (2 if fine_axes else 10)
+        return cycles + measured * (_PER_LEAF + shape.row_bytes * _PER_ROW_BYTE)
+
+    options = [
+        (coarse_axes, fine_axes, max(coarse_axes, fine_axes), coarse[coarse_axes])
+        for coarse_axes in coarse
+        for fine_axes in (0, *fine)
+        if not fine_axes or fine_axes >= coarse_axes - 1
+    ]
+    if dimensions > 2 * _WIDTHS[3]:
+        # Where no axes stand out, as in noise, rotating gains nothing.
+        error = coarse_error(float(np.ptp(points, axis=0).max()), dimensions)
+        options.append((dimensions, 0, 0, survivors(gaps, error)))
+    shape.coarse_axes, shape.fine_axes, shape.rotated_axes, _ = min(options, key=lambda option: cost(*option))
+    if os.environ.get("WIDTHS"):
+        a, b = map(int, os.environ["WIDTHS"].split(","))
+        shape.coarse_axes, shape.fine_axes = min(a - 1, dimensions), min(max(b - 2, 0), dimensions)
+        shape.rotated_axes = max(shape.coarse_axes, shape.fine_axes)
+    shape.coarse_bytes, shape.fine_bytes = coarse_bytes(shape.coarse_axes), fine_bytes(shape.fine_axes)

@@ -1,0 +1,83 @@
+"""The one thread pool, and how many of its threads a call uses."""
+
+import operator
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from engine.errors import InvalidInputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 256
+
+
+def _new_pool() -> None:
+    # Threads start on demand, and none survives a fork.
+    global _pool
+    _pool = ThreadPoolExecutor(_MOST_THREADS, "nearpage")
+
+
+_pool: ThreadPoolExecutor
+_new_pool()
+os.register_at_fork(after_in_child=_new_pool)
+
+
+def thread_count(threads: int | None) -> int:
+    """The number asked for, or every core that this process may use."""
+    if threads is None:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not hasattr(threads, "__index__") or threads < 1:
+        raise InvalidInputError(
+            f"threads must be a whole number from 1, or None for all cores, not {threads!r}"
+        )
+    return min(operator.index(threads), _MOST_THREADS)
+
+
+def share_out(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
+    """Do the work for every item, on this thread and others. The first failure stops the rest."""
+    remaining, failed = deque(items), threading.Event()
+
+    def take_turns() -> None:
+        try:
+            while not failed.is_set():
+                try:
+                    item = remaining.popleft()
+                except IndexError:
+                    return
+                work(item)
+        except BaseException:
+            failed.set()
+            raise
+
+    others = [_pool.submit(take_turns) for _ in range(min(threads, len(remaining)) - 1)]
+    try:
+        take_turns()
+    finally:
+        started = [other for other in others if not other.cancel()]
+        errors = [other.exception() for other in started]
+    for error in errors:
+        if error is not None:
+            raise error
+
+
+def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """Results in order, with up to `threads` items under way. Close it to wait for them."""
+    if threads == 1:
+        yield from map(work, items)
+        return
+    under_way: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            under_way.append(_pool.submit(work, item))
+            del item
+            if len(under_way) >= threads:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+    finally:
+        wait(under_way)
