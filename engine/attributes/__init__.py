@@ -2,6 +2,7 @@
 
     blocks.py     an immutable file of checksummed blocks
     sorting.py    sorts pairs of integers on disk
+    kernels.py    compiled loops
     lookup.py     a static B-tree from an id, or a key's hash, to a record
     schema.py     which columns an index has, and how new values are fitted to them
     records.py    Arrow columns to and from fixed-size records
@@ -10,5 +11,5 @@
     gather.py     collects the columns of given ids from several tables
     condition.py  `where`, evaluated by DuckDB
 
-All but the first three import pyarrow, so the catalog imports them on first use.
+All but the first four import pyarrow, so the catalog imports them on first use.
 """

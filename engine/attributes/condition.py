@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.attributes.table import Table
 from engine.errors import InvalidInputError
 
@@ -73,7 +73,7 @@ class Condition:
             nulls = [pa.nulls(0, kind) for kind in self._schema.types]
             self._relation(connection, nulls).filter(self._expression)
 
-    def matches(self, table: Table) -> Iterator[tuple[Ints, Ints]]:
+    def matches(self, table: Table) -> Iterator[tuple[IntArray, IntArray]]:
         """The ids that pass, in pieces, each with the blocks that were needed."""
         stored = dict(zip(table.schema.names, table.schema.types, strict=True))
         names = [field.name for field in self._schema if stored.get(field.name) == field.type]

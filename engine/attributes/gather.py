@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.attributes.records import arrow_integers
 from engine.attributes.schema import concatenate, conform
 from engine.attributes.table import Reads, Table
 
 
-def gather(tables: Sequence[Table], schema: pa.Schema, ids: Ints) -> tuple[pa.RecordBatch, Reads]:
+def gather(tables: Sequence[Table], schema: pa.Schema, ids: IntArray) -> tuple[pa.RecordBatch, Reads]:
     """The columns of `ids`, null for those in no table, and the blocks needed, numbered across the tables.
 
     The tables come newest first. Of the copies of an id only the newest can be live, so deletions
@@ -40,7 +40,7 @@ def gather(tables: Sequence[Table], schema: pa.Schema, ids: Ints) -> tuple[pa.Re
     return concatenate(batches).take(arrow_integers(sources, sources >= 0)), reads
 
 
-def count_blocks(reads: Reads, offsets: Ints) -> tuple[Ints, int]:
+def count_blocks(reads: Reads, offsets: IntArray) -> tuple[IntArray, int]:
     """The distinct blocks that each run of ids between two offsets needed, and the distinct blocks in all."""
     queries = len(offsets) - 1
     blocks = np.concatenate([blocks for _, blocks in reads]) if reads else np.empty(0, np.int64)
@@ -55,7 +55,7 @@ def count_blocks(reads: Reads, offsets: Ints) -> tuple[Ints, int]:
     return np.bincount(pairs // stride, minlength=queries), total
 
 
-def _distinct(values: Ints) -> Ints:
+def _distinct(values: IntArray) -> IntArray:
     # Several times quicker than np.unique, which hashes.
     ordered = np.sort(values)
     first = np.ones(len(ordered), np.bool_)

@@ -5,17 +5,14 @@ record. Above, the value is the greatest in a child block and the target is that
 last block is filled with (greatest int64, -1). Leaves are consecutive and the root comes last.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
-from engine.attributes.blocks import BlockFile, BlockWriter, Ints
+from engine.attributes.blocks import BlockFile, BlockFileWriter, IntArray
+from engine.attributes.kernels import descend
 from engine.attributes.sorting import PAIR_BYTES
-
-Function = TypeVar("Function")
-kernel: Callable[[Function], Function] = njit(nogil=True, cache=True)
 
 FILLER = (np.iinfo(np.int64).max, -1)
 SCAN_ENTRIES = 1 << 18
@@ -30,7 +27,7 @@ class Shape(NamedTuple):
     entries: int
 
 
-def places_in(held: Ints, wanted: Ints) -> Ints:
+def places_in(held: IntArray, wanted: IntArray) -> IntArray:
     """The place of each wanted value in a short unsorted array, or -1: the look-up for rows in memory."""
     if not len(held):
         return np.full(len(wanted), -1)
@@ -42,7 +39,7 @@ def places_in(held: Ints, wanted: Ints) -> Ints:
     return np.where(held[places] == wanted, places, -1)
 
 
-def write_lookup(writer: BlockWriter, pairs: Iterable[Ints]) -> Shape:
+def write_lookup(writer: BlockFileWriter, pairs: Iterable[IntArray]) -> Shape:
     """Write a tree over one or more (value, record) pairs, which come in ascending order."""
     writer.end_block()
     first_leaf = writer.blocks
@@ -54,7 +51,7 @@ def write_lookup(writer: BlockWriter, pairs: Iterable[Ints]) -> Shape:
     return Shape(first_leaf, writer.blocks - 1, height, entries)
 
 
-def _write_level(writer: BlockWriter, chunks: Iterable[Ints]) -> tuple[Ints, int]:
+def _write_level(writer: BlockFileWriter, chunks: Iterable[IntArray]) -> tuple[IntArray, int]:
     fanout = writer.block_size // PAIR_BYTES
     first_block, count, greatest = writer.blocks, 0, []
     for pairs in chunks:
@@ -65,28 +62,6 @@ def _write_level(writer: BlockWriter, chunks: Iterable[Ints]) -> tuple[Ints, int
         writer.write(np.tile(FILLER, (-count % fanout, 1)))
         greatest.append(np.array(FILLER[:1]))
     return np.column_stack([np.concatenate(greatest), np.arange(first_block, writer.blocks)]), count
-
-
-@kernel
-def _descend(entries: Ints, fanout: int, root: int, values: Ints, trail: Ints, found: Ints) -> None:
-    """For each value, the first leaf entry not below it, and the blocks on the way.
-
-    The blocks are not yet verified, so a target is only followed to a block between 0 and its parent.
-    """
-    for number in range(len(values)):
-        block, low = root, 0
-        for level in range(trail.shape[1]):
-            trail[number, level] = block
-            low = block * fanout
-            high = low + fanout - 1
-            while low < high:
-                middle = (low + high) >> 1
-                if entries[middle, 0] < values[number]:
-                    low = middle + 1
-                else:
-                    high = middle
-            block = min(max(entries[low, 1], 0), block)
-        found[number] = low
 
 
 class Lookup:
@@ -100,13 +75,13 @@ class Lookup:
         self._first = shape.first_leaf * self._fanout
         self._stop = self._first + shape.entries
 
-    def probe(self, values: Ints) -> tuple[Ints, Ints]:
+    def probe(self, values: IntArray) -> tuple[IntArray, IntArray]:
         """Each value's first record, or -1, and the (n, height) blocks read. The caller verifies them."""
         entries, trail = self._descend(values)
         pairs = self._entries.take(entries, axis=0)
         return np.where(pairs[:, 0] == values, pairs[:, 1], -1), trail
 
-    def matches(self, values: Ints) -> Iterator[tuple[Ints, Ints]]:
+    def matches(self, values: IntArray) -> Iterator[tuple[IntArray, IntArray]]:
         """Every match, as places in `values` and their records. A value that repeats takes more rounds."""
         entries, trail = self._descend(values)
         self._file.require(trail)
@@ -122,7 +97,7 @@ class Lookup:
             yield places, self._entries[entries, 1]
             entries = entries + 1
 
-    def repeated(self) -> Iterator[Ints]:
+    def repeated(self) -> Iterator[IntArray]:
         """The records whose value equals the one before it in the tree."""
         for start in range(self._first, self._stop, SCAN_ENTRIES):
             stop = min(start + SCAN_ENTRIES + 1, self._stop)
@@ -132,9 +107,5 @@ class Lookup:
             if len(records):
                 yield records
 
-    def _descend(self, values: Ints) -> tuple[Ints, Ints]:
-        trail = np.empty((len(values), self.shape.height), np.int64)
-        entries = np.empty(len(values), np.int64)
-        # The copy is always contiguous and writable, so the kernel is compiled once.
-        _descend(self._entries, self._fanout, self.shape.root, np.array(values), trail, entries)
-        return entries, trail
+    def _descend(self, values: IntArray) -> tuple[IntArray, IntArray]:
+        return descend(self._entries, self._fanout, self.shape.root, self.shape.height, values)

@@ -14,15 +14,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import Ints
-from engine.attributes.lookup import kernel
-from engine.errors import ResultTooLargeError
+from engine.attributes.blocks import IntArray
+from engine.attributes.kernels import ByteArray, gather_spans
 
-Bytes = NDArray[np.uint8]
 Records = NDArray[np.void]
-
-# Arrow's string arrays have 32-bit offsets.
-MAX_HEAP_READ = (1 << 31) - 1
 
 
 class Storage(Enum):
@@ -49,13 +44,13 @@ class Storage(Enum):
         return cls.NESTED
 
 
-def arrow_integers(values: Ints, valid: NDArray[np.bool_] | None = None) -> pa.Array:
+def arrow_integers(values: IntArray, valid: NDArray[np.bool_] | None = None) -> pa.Array:
     """As `pa.array`, which would import pandas."""
     buffers = [None if valid is None else _bits(valid), pa.py_buffer(np.ascontiguousarray(values))]
     return pa.Array.from_buffers(pa.int64(), len(values), buffers)
 
 
-def string_bytes(values: pa.Array) -> tuple[Ints, Bytes]:
+def string_bytes(values: pa.Array) -> tuple[IntArray, ByteArray]:
     """The n + 1 offsets, from 0, and the bytes of a string or binary array."""
     _, offsets_buffer, data = values.buffers()
     offsets = np.frombuffer(offsets_buffer, np.int32, len(values) + 1, 4 * values.offset).astype(np.int64)
@@ -81,7 +76,7 @@ class RecordFormat:
                 fields.append((f"value{number}", f"<u{width}" if width in (1, 2, 4, 8) else f"V{width}"))
         self.dtype = np.dtype(fields)
 
-    def pack(self, ids: Ints, batch: pa.RecordBatch, to_heap: Callable[[Bytes], int]) -> Records:
+    def pack(self, ids: IntArray, batch: pa.RecordBatch, to_heap: Callable[[ByteArray], int]) -> Records:
         """The records of one or more rows. `to_heap` stores bytes and returns where they start."""
         records = np.zeros(len(ids), self.dtype)
         records["id"] = ids
@@ -102,11 +97,11 @@ class RecordFormat:
                 records[f"length{number}"] = np.diff(offsets)
         return records
 
-    def span(self, records: Records, column: int) -> tuple[Ints, Ints]:
+    def span(self, records: Records, column: int) -> tuple[IntArray, IntArray]:
         """Where a heap column's values start, and their lengths."""
         return records[f"start{column}"].astype(np.int64), records[f"length{column}"].astype(np.int64)
 
-    def unpack(self, records: Records, heap: Bytes, columns: Sequence[int]) -> list[pa.Array]:
+    def unpack(self, records: Records, heap: ByteArray, columns: Sequence[int]) -> list[pa.Array]:
         """Copies of some columns. The records, and their spans of the heap, must have been verified."""
         valid = records["valid"]
         complete = np.logical_and.reduce(valid, axis=0).tolist()
@@ -121,7 +116,7 @@ class RecordFormat:
             elif storage is Storage.FIXED:
                 buffers = [pa.py_buffer(records[f"value{number}"].copy().view(np.uint8))]
             else:
-                offsets, data = _gather(heap, *self.span(records, number))
+                offsets, data = gather_spans(heap, *self.span(records, number))
                 if storage is Storage.NESTED:
                     arrays.append(_deserialize_each(offsets, data, kind))
                     continue
@@ -131,7 +126,7 @@ class RecordFormat:
         return arrays
 
 
-def _flags(values: pa.Array) -> Bytes:
+def _flags(values: pa.Array) -> ByteArray:
     bits = np.unpackbits(np.frombuffer(values.buffers()[1], np.uint8), bitorder="little")
     return bits[values.offset : values.offset + len(values)]
 
@@ -140,36 +135,13 @@ def _bits(flags: NDArray[Any]) -> pa.Buffer:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
-def _gather(heap: Bytes, starts: Ints, lengths: Ints) -> tuple[NDArray[np.int32], Bytes]:
-    total = int(lengths.sum())
-    if total > MAX_HEAP_READ:
-        raise ResultTooLargeError("These rows hold over 2 GB in one column. Ask for fewer at a time.")
-    offsets, data = np.empty(len(starts) + 1, np.int32), np.empty(total, np.uint8)
-    _copy_spans(heap, starts, lengths, offsets, data)
-    return offsets, data
-
-
-@kernel
-def _copy_spans(heap: Bytes, starts: Ints, lengths: Ints, offsets: NDArray[np.int32], data: Bytes) -> None:
-    filled = 0
-    for number in range(len(starts)):
-        offsets[number] = filled
-        # Slices are clipped to their arrays, so no span can reach outside either.
-        source = heap[starts[number] : starts[number] + lengths[number]]
-        target = data[filled : filled + lengths[number]]
-        for place in range(min(len(source), len(target))):
-            target[place] = source[place]
-        filled += lengths[number]
-    offsets[len(starts)] = filled
-
-
-def _serialize_each(values: pa.Array) -> tuple[Ints, Bytes]:
+def _serialize_each(values: pa.Array) -> tuple[IntArray, ByteArray]:
     batch = pa.RecordBatch.from_arrays([values], ["value"])
     pieces = [batch.slice(row, 1).serialize().to_pybytes() for row in range(len(values))]
     return np.cumsum([0, *map(len, pieces)]), np.frombuffer(b"".join(pieces), np.uint8)
 
 
-def _deserialize_each(offsets: NDArray[np.int32], data: Bytes, kind: pa.DataType) -> pa.Array:
+def _deserialize_each(offsets: NDArray[np.int32], data: ByteArray, kind: pa.DataType) -> pa.Array:
     schema, buffer = pa.schema([("value", kind)]), pa.py_buffer(data)
     spans = pairwise(offsets.tolist())
     return pa.concat_arrays([pa.ipc.read_record_batch(buffer[a:b], schema).column(0) for a, b in spans])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.pager import files
 
 PAIR_BYTES = 16
@@ -13,7 +13,7 @@ PAIR_BYTES = 16
 COPIES = 5
 
 
-def sorted_pairs(path: Path, memory: int) -> Iterator[Ints]:
+def sorted_pairs(path: Path, memory: int) -> Iterator[IntArray]:
     """Yield the pairs of a file as (n, 2) arrays in ascending order. The file's folder is scratch space."""
     total = path.stat().st_size // PAIR_BYTES
     run = max(1024, memory // (COPIES * PAIR_BYTES))
@@ -27,7 +27,7 @@ def sorted_pairs(path: Path, memory: int) -> Iterator[Ints]:
     yield from _merge(runs_path, total, run)
 
 
-def _merge(path: Path, total: int, run: int) -> Iterator[Ints]:
+def _merge(path: Path, total: int, run: int) -> Iterator[IntArray]:
     cursors = list(range(0, total, run))
     stops = [*cursors[1:], total]
     share = max(256, run // (2 * len(cursors)))
@@ -47,9 +47,9 @@ def _merge(path: Path, total: int, run: int) -> Iterator[Ints]:
         heads = [head[cut:] for head, cut in zip(heads, cuts, strict=True)]
 
 
-def _read(path: Path, start: int, count: int) -> Ints:
+def _read(path: Path, start: int, count: int) -> IntArray:
     return np.fromfile(path, np.int64, 2 * count, offset=start * PAIR_BYTES).reshape(-1, 2)
 
 
-def _sort(pairs: Ints) -> Ints:
+def _sort(pairs: IntArray) -> IntArray:
     return pairs.take(np.argsort(pairs[:, 0]), axis=0)

@@ -10,18 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import BlockFile, Ints
-from engine.attributes.lookup import Lookup, Shape, kernel, places_in
+from engine.attributes.blocks import BlockFile, IntArray
+from engine.attributes.kernels import blocks_under
+from engine.attributes.lookup import Lookup, Shape, places_in
 from engine.attributes.records import RecordFormat, Records, arrow_integers, string_bytes
 from engine.attributes.schema import decode
 
 SCAN_BYTES = 8 << 20
 
-Reads = list[tuple[Ints, Ints]]
+Reads = list[tuple[IntArray, IntArray]]
 """Blocks that a fetch needed: pairs of arrays, the place of an id in the request and a block."""
 
 
-def hash_keys(keys: pa.Array) -> Ints:
+def hash_keys(keys: pa.Array) -> IntArray:
     """The first 8 bytes of BLAKE2b, which no choice of keys can make collide in bulk."""
     if not len(keys):
         return np.empty(0, np.int64)
@@ -29,21 +30,6 @@ def hash_keys(keys: pa.Array) -> Ints:
     text = data.data
     digests = [blake2b(text[a:b], digest_size=8).digest() for a, b in pairwise(offsets.tolist())]
     return np.frombuffer(b"".join(digests), "<i8")
-
-
-@kernel
-def _blocks_under(starts: Ints, lengths: Ints, block_size: int) -> tuple[Ints, Ints]:
-    most = 0
-    for length in lengths:
-        most += length // block_size + 2
-    owners, blocks, count = np.empty(most, np.int64), np.empty(most, np.int64), 0
-    for number in range(len(starts)):
-        if lengths[number] > 0:
-            last = (starts[number] + lengths[number] - 1) // block_size
-            for block in range(starts[number] // block_size, last + 1):
-                owners[count], blocks[count] = number, block
-                count += 1
-    return owners[:count], blocks[:count]
 
 
 class Table(Protocol):
@@ -56,13 +42,13 @@ class Table(Protocol):
     row_blocks: int
     """The most blocks that one row's columns cover."""
 
-    def fetch(self, ids: Ints) -> tuple[Ints, pa.RecordBatch, Reads]:
+    def fetch(self, ids: IntArray) -> tuple[IntArray, pa.RecordBatch, Reads]:
         """The places in `ids` of those held here, their columns, and the blocks needed."""
 
-    def ids_of(self, keys: pa.Array, hashes: Ints) -> Ints:
+    def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
         """Each key's id, or -1."""
 
-    def scan(self, names: Sequence[str]) -> Iterator[tuple[Ints, list[pa.Array], Ints]]:
+    def scan(self, names: Sequence[str]) -> Iterator[tuple[IntArray, list[pa.Array], IntArray]]:
         """All rows, in pieces: their ids, the named columns, and the blocks needed."""
 
 
@@ -71,24 +57,24 @@ class MemoryTable:
 
     blocks = lookup_blocks = row_blocks = 0
 
-    def __init__(self, ids: Ints, batch: pa.RecordBatch) -> None:
+    def __init__(self, ids: IntArray, batch: pa.RecordBatch) -> None:
         self.schema = batch.schema
         self.batch = batch
         self._ids = ids
 
-    def fetch(self, ids: Ints) -> tuple[Ints, pa.RecordBatch, Reads]:
+    def fetch(self, ids: IntArray) -> tuple[IntArray, pa.RecordBatch, Reads]:
         rows = places_in(self._ids, ids)
         places = np.flatnonzero(rows >= 0)
         return places, self.batch.take(arrow_integers(rows[places])), []
 
-    def ids_of(self, keys: pa.Array, hashes: Ints) -> Ints:
+    def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
         held = self.batch.column(0)
         if len(keys) < len(held) and not pc.is_in(held, keys).true_count:
             return np.full(len(keys), -1)
         rows = [-1 if row is None else row for row in pc.index_in(keys, held).to_pylist()]
         return np.append(self._ids, -1)[rows]
 
-    def scan(self, names: Sequence[str]) -> Iterator[tuple[Ints, list[pa.Array], Ints]]:
+    def scan(self, names: Sequence[str]) -> Iterator[tuple[IntArray, list[pa.Array], IntArray]]:
         yield self._ids, [self.batch.column(name) for name in names], np.empty(0, np.int64)
 
 
@@ -115,7 +101,7 @@ class FileTable:
         lengths = (self._size, *about["longest"])
         self.row_blocks = sum(1 - (1 - length) // file.block_size for length in lengths if length)
 
-    def fetch(self, ids: Ints) -> tuple[Ints, pa.RecordBatch, Reads]:
+    def fetch(self, ids: IntArray) -> tuple[IntArray, pa.RecordBatch, Reads]:
         rows, trail = self._probe(ids)
         reads: Reads = []
         if self._by_id:
@@ -129,7 +115,7 @@ class FileTable:
         reads += [(places[owners], blocks) for owners, blocks in row_reads]
         return places, pa.RecordBatch.from_arrays(arrays, schema=self.schema), reads
 
-    def ids_of(self, keys: pa.Array, hashes: Ints) -> Ints:
+    def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
         ids = np.full(len(keys), -1)
         for places, rows in self._by_key.matches(hashes) if self._by_key else ():
             records, (held,), _ = self._read(rows, [0])
@@ -137,7 +123,7 @@ class FileTable:
             ids[places[equal]] = records["id"][equal]
         return ids
 
-    def scan(self, names: Sequence[str]) -> Iterator[tuple[Ints, list[pa.Array], Ints]]:
+    def scan(self, names: Sequence[str]) -> Iterator[tuple[IntArray, list[pa.Array], IntArray]]:
         columns = [self.schema.get_field_index(name) for name in names]
         step = max(1, SCAN_BYTES // self._size)
         for start in range(0, self.rows, step):
@@ -161,7 +147,7 @@ class FileTable:
                     np.concatenate(blocks),
                 )
 
-    def weights(self, ids: Ints) -> Ints:
+    def weights(self, ids: IntArray) -> IntArray:
         """The bytes that each id's columns take, or -1 where they are absent or lie in a damaged block."""
         rows, trail = self._probe(ids)
         weights = np.full(len(ids), -1)
@@ -177,7 +163,7 @@ class FileTable:
         weights[places[~intact]] = -1
         return weights
 
-    def finds(self, ids: Ints) -> bool:
+    def finds(self, ids: IntArray) -> bool:
         """Whether the look-up leads each of these ids to its own record. Blocks must have been verified."""
         rows, _ = self._probe(ids)
         return bool(((rows >= 0) & (rows < self.rows)).all() and (self._take(rows)["id"] == ids).all())
@@ -194,7 +180,7 @@ class FileTable:
                         return str(key[0].as_py())
         return None
 
-    def _probe(self, ids: Ints) -> tuple[Ints, Ints]:
+    def _probe(self, ids: IntArray) -> tuple[IntArray, IntArray]:
         if self._by_id:
             return self._by_id.probe(ids)
         assert self._first_id is not None
@@ -202,10 +188,10 @@ class FileTable:
         rows[rows.view(np.uint64) >= self.rows] = -1
         return rows, np.empty((len(ids), 0), np.int64)
 
-    def _take(self, rows: Ints) -> Records:
+    def _take(self, rows: IntArray) -> Records:
         return self._records.take(rows, axis=0).view(self._format.dtype).reshape(-1)
 
-    def _read(self, rows: Ints, columns: Sequence[int]) -> tuple[Records, list[pa.Array], Reads]:
+    def _read(self, rows: IntArray, columns: Sequence[int]) -> tuple[Records, list[pa.Array], Reads]:
         reads = [self._cover(rows * self._size, np.full(len(rows), self._size))]
         self._file.require(reads[0][1])
         records = self._take(rows)
@@ -216,17 +202,17 @@ class FileTable:
                 self._file.require(reads[-1][1])
         return records, self._format.unpack(records, self._heap, columns), reads
 
-    def _cover(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    def _cover(self, starts: IntArray, lengths: IntArray) -> tuple[IntArray, IntArray]:
         """Every block under these spans of the file, beside the number of its span."""
-        return _blocks_under(starts, lengths, self._file.block_size)
+        return blocks_under(starts, lengths, self._file.block_size)
 
-    def _intact(self, starts: Ints, lengths: Ints) -> NDArray[np.bool_]:
+    def _intact(self, starts: IntArray, lengths: IntArray) -> NDArray[np.bool_]:
         owners, blocks = self._cover(starts, lengths)
         intact = np.ones(len(starts), np.bool_)
         intact[owners[~self._file.sound(blocks)]] = False
         return intact
 
-    def _require_run(self, start: int, stop: int) -> Ints:
+    def _require_run(self, start: int, stop: int) -> IntArray:
         blocks = np.arange(start // self._file.block_size, (stop - 1) // self._file.block_size + 1)
         self._file.require(blocks)
         return blocks

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from engine.attributes.blocks import BlockFile, BlockWriter, Ints
+from engine.attributes.blocks import BlockFile, BlockFileWriter, IntArray
+from engine.attributes.kernels import ByteArray
 from engine.attributes.lookup import Shape, write_lookup
-from engine.attributes.records import Bytes, RecordFormat
+from engine.attributes.records import RecordFormat
 from engine.attributes.schema import encode
 from engine.attributes.sorting import sorted_pairs
 from engine.attributes.table import SCAN_BYTES, FileTable, hash_keys
@@ -23,7 +24,7 @@ class TableWriter:
         self._path = path
         self._format = RecordFormat(schema)
         self._has_keys = has_keys
-        self._blocks = BlockWriter(resources.enter_context(files.OutputFile(path)), block_size)
+        self._blocks = BlockFileWriter(resources.enter_context(files.OutputFile(path)), block_size)
         self._heap, self._ids, self._hashes = (
             resources.enter_context(files.OutputFile(path.with_name(name)))
             for name in ("heap", "ids", "hashes")
@@ -33,7 +34,7 @@ class TableWriter:
         """While ids count up by one, the first of them: a record is then found by subtraction."""
         self._longest = [0] * len(self._format.heap_columns)
 
-    def append(self, ids: Ints, batch: pa.RecordBatch) -> None:
+    def append(self, ids: IntArray, batch: pa.RecordBatch) -> None:
         """Add some rows."""
         step = max(1, min(1 << 16, SCAN_BYTES // self._format.dtype.itemsize))
         for start in range(0, len(ids), step):
@@ -62,7 +63,7 @@ class TableWriter:
             raise repeated_key_error(repeated)
         return checksum
 
-    def _append(self, ids: Ints, batch: pa.RecordBatch) -> None:
+    def _append(self, ids: IntArray, batch: pa.RecordBatch) -> None:
         numbers = np.arange(self._rows, self._rows + len(ids))
         if not self._rows:
             self._first_id = int(ids[0])
@@ -77,7 +78,7 @@ class TableWriter:
             self._hashes.write(np.column_stack([hash_keys(batch.column(0)), numbers]))
         self._rows += len(ids)
 
-    def _to_heap(self, data: Bytes) -> int:
+    def _to_heap(self, data: ByteArray) -> int:
         start = self._heap.position
         self._heap.write(data)
         return start

@@ -9,7 +9,7 @@ Read in this order:
     part.py         a segment with its table and deletions
     pending.py      rows that are in the catalog and in no segment yet
     snapshot.py     one state of the index, and all that a query asks of it
-    mapping.py      opens the files that a manifest names
+    opening.py      opens the files that a manifest names
     commits.py      reading the latest commit, and making the next
     store.py        a handle: its snapshot and its transactions
     draft.py        the changes of one transaction

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.errors import InvalidInputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def as_ids(values: Any, argument: str = "ids") -> Ints:
+def as_ids(values: Any, argument: str = "ids") -> IntArray:
     """One id or any flat collection of them. Booleans and floats are refused, not guessed at."""
     if isinstance(values, Set | Iterator):
         values = list(values)

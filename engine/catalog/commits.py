@@ -18,7 +18,7 @@ from engine.catalog.database import Database
 from engine.catalog.entries import Contents, Entries
 from engine.catalog.folder import CATALOG, require_index
 from engine.catalog.manifest import PENDING, Change, Manifest, Summary
-from engine.catalog.mapping import open_part
+from engine.catalog.opening import open_part
 from engine.catalog.part import OnDamage
 from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Snapshot

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.catalog import commits, masks, merging
 from engine.catalog.commits import Commit
 from engine.catalog.database import Database
@@ -26,6 +26,8 @@ from engine.catalog.writing import FileMaker
 from engine.errors import InvalidInputError
 from engine.pager import files
 from engine.segment import BuildOptions
+from engine.settings import Settings
+from engine.sketch.extent import Extent
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -70,7 +72,7 @@ class Draft:
         finally:
             self._savepoints.pop()
 
-    def put(self, source: Source, mode: Mode) -> Ints:
+    def put(self, source: Source, mode: Mode) -> IntArray:
         """Add or upsert a source's rows, and return their ids."""
         self._reading_input = True
         try:
@@ -92,14 +94,17 @@ class Draft:
             pending = Pending(definition).extended(pending.packed(definition))
         pending = pending.extended(batch)
         if definition.settings.metric == "seuclidean" and definition.settings.scales is None:
-            definition = replace(definition, settings=replace(definition.settings, scales=_scales(pending)))
+            definition = replace(
+                definition,
+                settings=replace(definition.settings, scales=_scales(definition.settings, pending)),
+            )
             pending = Pending(definition).extended(pending.packed(definition))
         self._advance([*self.snapshot.stored, *filter(None, [part])], pending, definition, intake.next_id)
         self._log(Change(added=batch))
         self._settle()
         return ids
 
-    def delete(self, ids: Ints) -> int:
+    def delete(self, ids: IntArray) -> int:
         """Delete those of these ids that exist, and return how many did."""
         before = self.snapshot.rows
         self._remove(np.unique(ids))
@@ -180,7 +185,7 @@ class Draft:
             if len(self._changes) > commits.MAX_CHANGES:
                 self._changes = None
 
-    def _remove(self, ids: Ints) -> None:
+    def _remove(self, ids: IntArray) -> None:
         """Delete those of these distinct ids that exist."""
         snapshot = self.snapshot
         stored = []
@@ -192,7 +197,7 @@ class Draft:
         if len(held) or tuple(stored) != snapshot.stored:
             self._advance(stored, snapshot.pending.without(held))
 
-    def _without(self, part: StoredPart, positions: Ints) -> StoredPart:
+    def _without(self, part: StoredPart, positions: IntArray) -> StoredPart:
         if not len(positions):
             return part
         part = part.without(positions)
@@ -260,8 +265,7 @@ def _detached(columns: pa.RecordBatch) -> pa.RecordBatch:
     return pa.ipc.read_record_batch(columns.serialize(), columns.schema)
 
 
-def _scales(pending: Pending) -> tuple[float, ...]:
-    """Each column's population deviation, or 1 where it is constant."""
-    vectors = pending.vectors.astype(np.float64)
-    deviations = (vectors - vectors[0]).std(axis=0)
-    return tuple(np.where(deviations > 0, deviations, 1.0).tolist())
+def _scales(settings: Settings, pending: Pending) -> tuple[float, ...] | None:
+    extent = Extent(settings)
+    extent.add(pending.vectors)
+    return extent.scales()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.catalog import masks
 from engine.catalog.manifest import Definition
 from engine.catalog.part import OnDamage, Part, StoredPart
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Rows(NamedTuple):
     """Some rows. A merge reads vectors and columns apart, each in its file's order, so either may be None."""
 
-    ids: Ints
+    ids: IntArray
     vectors: NDArray[Any] | None
     columns: pa.RecordBatch | None = None
 
@@ -60,7 +60,7 @@ def live_chunks(
         )
 
 
-def _live_vectors(part: Part, on_damage: OnDamage | None) -> Iterator[tuple[Ints, NDArray[Any]]]:
+def _live_vectors(part: Part, on_damage: OnDamage | None) -> Iterator[tuple[IntArray, NDArray[Any]]]:
     if isinstance(part, Pending):
         yield part.ids, part.vectors
         return

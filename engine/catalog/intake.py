@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.catalog.export import Rows
 from engine.catalog.manifest import NO_IDS, Definition
 from engine.catalog.snapshot import Snapshot
@@ -49,7 +49,7 @@ class Intake:
         self._snapshot = snapshot
         self._mode = mode
         self.next_id = snapshot.next_id
-        self.ids: list[Ints] = []
+        self.ids: list[IntArray] = []
         """Of the rows so far, unless building."""
         chunks = source.chunks()
         first = next(chunks)
@@ -95,7 +95,7 @@ class Intake:
             old, has_keys=has_keys, attribute_names=tuple(schema.names[has_keys:]), schema=encode(schema)
         )
 
-    def _identify(self, chunk: Chunk, keys: pa.Array | None) -> tuple[Ints, Ints | None]:
+    def _identify(self, chunk: Chunk, keys: pa.Array | None) -> tuple[IntArray, IntArray | None]:
         """The rows' ids and, in an upsert, the same with -1 for the new ones."""
         snapshot, count = self._snapshot, len(chunk.vectors)
         if self._mode is Mode.BUILD:
@@ -129,7 +129,7 @@ class Intake:
             )
         return ids, None
 
-    def _new_ids(self, count: int) -> Ints:
+    def _new_ids(self, count: int) -> IntArray:
         if count and self.next_id + count > ID_LIMIT:
             raise InvalidInputError(
                 "Automatic ids follow the greatest id ever used, and none is left. Pass ids=."
@@ -137,7 +137,7 @@ class Intake:
         first, self.next_id = self.next_id, self.next_id + count
         return np.arange(first, self.next_id, dtype=np.int64) if count else NO_IDS
 
-    def _columns(self, chunk: Chunk, keys: pa.Array | None, existing: Ints | None) -> pa.RecordBatch:
+    def _columns(self, chunk: Chunk, keys: pa.Array | None, existing: IntArray | None) -> pa.RecordBatch:
         from engine.attributes.schema import assemble, conform, decode
 
         schema, count, old = decode(self.definition.schema), len(chunk.vectors), None

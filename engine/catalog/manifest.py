@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.settings import Settings
 
 PENDING = 0
 """In a change, stands for the pending rows where a segment's number is expected."""
 
-NO_IDS: Ints = np.empty(0, np.int64)
+NO_IDS: IntArray = np.empty(0, np.int64)
 
 _CHECKSUM = struct.Struct("<I")
 _SUMMARY = struct.Struct("<QQQI")
@@ -110,7 +110,7 @@ class Manifest(NamedTuple):
 class Batch(NamedTuple):
     """Pending rows. `columns` is an Arrow record batch in the definition's schema, or empty."""
 
-    ids: Ints
+    ids: IntArray
     vectors: NDArray[Any]
     columns: bytes
 
@@ -118,11 +118,11 @@ class Batch(NamedTuple):
 class Change(NamedTuple):
     """`deleted` has rows of (segment number, position) or (`PENDING`, id)."""
 
-    deleted: Ints = NO_IDS.reshape(0, 2)
+    deleted: IntArray = NO_IDS.reshape(0, 2)
     added: Batch | None = None
 
     @classmethod
-    def deleting(cls, number: int, values: Ints) -> Self:
+    def deleting(cls, number: int, values: IntArray) -> Self:
         """A change that deletes these positions of a segment, or these pending ids."""
         pairs = np.full((len(values), 2), number)
         pairs[:, 1] = values

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 
 Mask = NDArray[np.uint8]
 
@@ -13,12 +13,12 @@ def empty(positions: int) -> Mask:
     return np.zeros((positions + 7) // 8, np.uint8)
 
 
-def insert(mask: Mask, positions: Ints) -> None:
+def insert(mask: Mask, positions: IntArray) -> None:
     """Set bits in place."""
     np.bitwise_or.at(mask, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
 
 
-def contains(mask: Mask, positions: Ints) -> NDArray[np.bool_]:
+def contains(mask: Mask, positions: IntArray) -> NDArray[np.bool_]:
     """Whether each position's bit is set."""
     return np.asarray(mask[positions >> 3] >> (positions & 7) & 1, np.bool_)
 
@@ -28,7 +28,7 @@ def count(mask: Mask) -> int:
     return int(np.bitwise_count(mask).sum())
 
 
-def members(mask: Mask) -> Ints:
+def members(mask: Mask) -> IntArray:
     """The positions whose bits are set, ascending."""
     places = np.flatnonzero(mask)
     bits = np.flatnonzero(np.unpackbits(mask[places], bitorder="little"))

@@ -10,8 +10,8 @@ MAX_PENDING_ROWS = 2048
 MAX_PENDING_BYTES = 1 << 20
 # Beyond this, a segment's recent deletions move from the catalog to a file.
 MAX_RECENT_DELETIONS = 4096
-# Each segment has this many times the rows of all smaller ones together, so a billion rows make at
-# most nine segments, and a row is rewritten about three times for each fivefold growth.
+# Each segment has this many times the rows of all smaller ones together, so a billion rows make about
+# ten segments at worst, and a row is rewritten about three times for each fivefold growth.
 SIZE_RATIO = 4
 # A segment is rewritten once more than this share of it is deleted.
 MAX_DELETED_SHARE = 0.25

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import BlockFile, Ints
+from engine.attributes.blocks import BlockFile, IntArray
 from engine.catalog import masks
 from engine.catalog.caching import RecentValues, lazy
 from engine.catalog.manifest import NO_IDS, SegmentEntry
@@ -54,7 +54,7 @@ class Part(ABC):
             """None if the index had no columns when the rows were written."""
 
     @abstractmethod
-    def holds(self, ids: Ints) -> NDArray[np.bool_]:
+    def holds(self, ids: IntArray) -> NDArray[np.bool_]:
         """Whether each id is a live row here."""
 
     def passing(self, condition: Condition) -> Match:
@@ -64,7 +64,7 @@ class Part(ABC):
         mask, pages = self._evaluated(condition, self.table)
         return self._live_only(mask, pages)
 
-    def among(self, ids: Ints) -> Match:
+    def among(self, ids: IntArray) -> Match:
         """The live rows with these ids."""
         mask = masks.empty(self.segment.positions)
         self._mark(mask, ids)
@@ -78,7 +78,7 @@ class Part(ABC):
             needed[blocks] = True
         return mask, int(needed.sum())
 
-    def _mark(self, mask: Mask, ids: Ints) -> None:
+    def _mark(self, mask: Mask, ids: IntArray) -> None:
         positions = self.segment.positions_of(ids)
         masks.insert(mask, positions[positions >= 0])
 
@@ -116,7 +116,7 @@ class StoredPart(Part):
         entry: SegmentEntry,
         files: SegmentFiles,
         deletions: BlockFile | None = None,
-        recent: Ints = NO_IDS,
+        recent: IntArray = NO_IDS,
     ) -> None:
         self.entry = entry
         self.files = files
@@ -154,7 +154,7 @@ class StoredPart(Part):
         masks.insert(mask, self.recent)
         return mask
 
-    def positions_of(self, ids: Ints) -> Ints:
+    def positions_of(self, ids: IntArray) -> IntArray:
         """Each id's position, or -1 unless it is live. Needs no mask as long as the part."""
         positions = self.segment.positions_of(ids)
         if self.rows == self.entry.rows or not len(places := (positions >= 0).nonzero()[0]):
@@ -169,10 +169,10 @@ class StoredPart(Part):
         positions[places[dead]] = -1
         return positions
 
-    def holds(self, ids: Ints) -> NDArray[np.bool_]:
+    def holds(self, ids: IntArray) -> NDArray[np.bool_]:
         return self.positions_of(ids) >= 0
 
-    def without(self, positions: Ints) -> StoredPart:
+    def without(self, positions: IntArray) -> StoredPart:
         """The part after deleting these distinct, live positions."""
         # The stable sort is quick on an array that is sorted but for its end.
         recent = np.sort(np.concatenate([self.recent, positions]), kind="stable")

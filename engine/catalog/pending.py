@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.attributes.lookup import places_in
 from engine.catalog.caching import lazy
 from engine.catalog.manifest import NO_IDS, Batch, Definition
@@ -31,7 +31,7 @@ class Pending(Part):
     def __init__(self, definition: Definition) -> None:
         self.rows = 0
         self.bytes = 0
-        self.slots: Ints = NO_IDS
+        self.slots: IntArray = NO_IDS
         self._definition = definition
         self._batches: tuple[Batch, ...] = ()
         # The columns of the first so many batches. Successors inherit it, and decode only the rest.
@@ -46,7 +46,7 @@ class Pending(Part):
         pending.bytes += batch.vectors.nbytes + len(batch.columns)
         return pending
 
-    def without(self, ids: Ints) -> Pending:
+    def without(self, ids: IntArray) -> Pending:
         """Without these distinct, live rows."""
         if not len(ids):
             return self
@@ -66,7 +66,7 @@ class Pending(Part):
             columns = conform(held, decode(definition.schema), self.rows).serialize().to_pybytes()
         return Batch(self.ids, self.vectors, columns)
 
-    def holds(self, ids: Ints) -> NDArray[np.bool_]:
+    def holds(self, ids: IntArray) -> NDArray[np.bool_]:
         return np.asarray((places_in(self.slots, ids) >= 0) & (ids != REMOVED))
 
     @property
@@ -74,7 +74,7 @@ class Pending(Part):
         return None
 
     @lazy
-    def ids(self) -> Ints:
+    def ids(self) -> IntArray:
         """Of the live rows."""
         return self.slots.compress(self.slots != REMOVED)
 
@@ -109,7 +109,7 @@ class Pending(Part):
             columns = columns.take(arrow_integers(np.flatnonzero(self.slots != REMOVED)))
         return MemoryTable(self.ids, columns)
 
-    def _successor(self, slots: Ints, rows: int) -> Pending:
+    def _successor(self, slots: IntArray, rows: int) -> Pending:
         pending = Pending(self._definition)
         pending.slots, pending.rows, pending.bytes = slots, rows, self.bytes
         pending._batches, pending._decoded = self._batches, self._decoded

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.catalog import masks
 from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.caching import RecentValues, lazy
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from engine.attributes.table import Table
     from engine.formats import Chunk
+    from engine.pager.mapping import MappedPages
 
 
 class Selection:
@@ -45,7 +46,7 @@ class Details(NamedTuple):
     """The keys and attributes of query results, and the blocks needed: by each query, and in all."""
 
     columns: pa.Table | None
-    pages: Ints
+    pages: IntArray
     distinct_pages: int
 
 
@@ -90,6 +91,13 @@ class Snapshot:
         """The immutable files."""
         return tuple(self.folder / name for name in sorted(self.file_names))
 
+    @property
+    def column_pages(self) -> list[MappedPages]:
+        """The maps of the tables and files of deletions, for evicting them from the system's cache."""
+        return [
+            file.pages for part in self.stored for file in (part.files.table_file, part.deletions) if file
+        ]
+
     @lazy
     def bytes(self) -> int:
         """On disk, the catalog included."""
@@ -131,7 +139,7 @@ class Snapshot:
         narrowed.pages = selection.pages
         return narrowed
 
-    def holds(self, ids: Ints) -> NDArray[np.bool_]:
+    def holds(self, ids: IntArray) -> NDArray[np.bool_]:
         """Whether each id is a live row."""
         held = np.zeros(len(ids), np.bool_)
         for part in self.parts:
@@ -150,7 +158,7 @@ class Snapshot:
         _require_found(ids, found)
         return rows
 
-    def find_keys(self, keys: pa.Array) -> Ints:
+    def find_keys(self, keys: pa.Array) -> IntArray:
         """Each key's id, or -1."""
         from engine.attributes.table import hash_keys
 
@@ -166,7 +174,7 @@ class Snapshot:
                     ids[places] = candidates[places]
         return ids
 
-    def ids_of(self, keys: Any) -> Ints:
+    def ids_of(self, keys: Any) -> IntArray:
         """The ids of these keys, all of which must exist."""
         keys = as_keys(keys)
         ids = self.find_keys(keys)
@@ -186,13 +194,13 @@ class Snapshot:
             return pa.table({"id": arrow_integers(ids)}).select([])
         return pa.Table.from_batches([self.columns(ids)]).select(self.attribute_names)
 
-    def columns(self, ids: Ints) -> pa.RecordBatch:
+    def columns(self, ids: IntArray) -> pa.RecordBatch:
         """The key and attributes of live ids, and nulls for -1."""
         from engine.attributes.gather import gather
 
         return gather(self._tables, self._schema, ids)[0]
 
-    def details(self, ids: Ints, offsets: Ints) -> Details:
+    def details(self, ids: IntArray, offsets: IntArray) -> Details:
         """The key and attributes of query results. Query i returned `ids[offsets[i]:offsets[i + 1]]`."""
         if not self.definition.schema:
             return Details(None, np.zeros(len(offsets) - 1, np.int64), 0)
@@ -253,6 +261,6 @@ class Snapshot:
         return Selection([part.passing(condition) for part in self.parts])
 
 
-def _require_found(ids: Ints, found: NDArray[np.bool_]) -> None:
+def _require_found(ids: IntArray, found: NDArray[np.bool_]) -> None:
     if not found.all():
         raise InvalidInputError(f"No row has the id {ids[~found][0]}.")

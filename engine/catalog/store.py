@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from engine.attributes.blocks import Ints
+from engine.attributes.blocks import IntArray
 from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.commits import Commit, is_latest, read_commit
 from engine.catalog.database import Database
@@ -94,12 +94,12 @@ class Store:
         with self._commit_lock:
             self._commit = self._database = None
 
-    def add(self, source: Source) -> Ints:
+    def add(self, source: Source) -> IntArray:
         """Add rows whose ids and keys are new, and return their ids."""
         with self._drafting() as draft:
             return draft.put(source, Mode.ADD)
 
-    def upsert(self, source: Source) -> Ints:
+    def upsert(self, source: Source) -> IntArray:
         """Add or replace rows by id or key, keeping attributes that are not given, and return their ids."""
         with self._drafting() as draft:
             return draft.put(source, Mode.UPSERT)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import BlockFile, BlockWriter, Ints
+from engine.attributes.blocks import BlockFile, BlockFileWriter, IntArray
 from engine.catalog import masks
 from engine.catalog.export import Rows
 from engine.catalog.folder import SCRATCH, numbered
 from engine.catalog.manifest import Definition, FileEntry, SegmentEntry
-from engine.catalog.mapping import open_part
 from engine.catalog.masks import Mask
+from engine.catalog.opening import open_part
 from engine.catalog.part import StoredPart
 from engine.pager import files
 from engine.segment import BuildOptions, write_segment
@@ -73,7 +73,7 @@ class FileMaker:
         number, space = self.workspace()
         path = space / numbered(number, "deleted")
         with files.OutputFile(path) as output:
-            blocks = BlockWriter(output, DELETIONS_BLOCK_SIZE)
+            blocks = BlockFileWriter(output, DELETIONS_BLOCK_SIZE)
             blocks.write(deleted)
             checksum = blocks.finish({"segment": part.entry.number})
         file = self._publish(path, checksum)
@@ -97,7 +97,7 @@ def _table_writer(path: Path, definition: Definition, resources: ExitStack) -> T
     )
 
 
-def _divert(rows: Iterable[Rows], table: TableWriter | None) -> Iterator[tuple[NDArray[Any], Ints]]:
+def _divert(rows: Iterable[Rows], table: TableWriter | None) -> Iterator[tuple[NDArray[Any], IntArray]]:
     """The vectors, for the segment. The columns go to the table on the way."""
     for ids, vectors, columns in rows:
         if table is not None and columns is not None:
