@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from engine.attributes.blocks import BlockFile, BlockFileWriter
+from engine.attributes.lookup import Lookup, places_in, write_lookup
+from engine.attributes.sorting import sorted_pairs
+from engine.pager.files import OutputFile
+
+
+def pairs_of(values):
+    return np.column_stack([values, np.arange(len(values))])
+
+
+@pytest.mark.parametrize("distinct", [1, 7, 1 << 40])
+@pytest.mark.parametrize("presorted", [False, True])
+def test_sorting_in_many_runs(tmp_path, distinct, presorted):
+    values = np.random.default_rng(0).integers(distinct, size=10_000)
+    values = np.sort(values) if presorted else values
+    pairs_of(values).tofile(tmp_path / "pairs")
+    chunks = list(sorted_pairs(tmp_path / "pairs", memory=1))
+    result = np.concatenate(chunks)
+    assert max(map(len, chunks)) < 3000
+    assert np.array_equal(result[:, 0], np.sort(values))
+    assert np.array_equal(result[np.argsort(result[:, 1])], pairs_of(values))
+
+
+@pytest.mark.parametrize(("count", "height"), [(1, 1), (32, 1), (33, 2), (1024, 2), (1025, 3)])
+def test_a_tree_finds_every_match_and_nothing_else(tmp_path, count, height):
+    random = np.random.default_rng(count)
+    values = np.sort(random.integers(-count, count, count))
+    values[-1] = 2**63 - 1
+    with OutputFile(tmp_path / "tree") as output:
+        writer = BlockFileWriter(output, 512)
+        writer.write(np.ones(700, np.uint8))
+        shape = write_lookup(writer, np.array_split(pairs_of(values), 5))
+        checksum = writer.finish({})
+    lookup = Lookup(BlockFile(tmp_path / "tree", checksum), shape)
+    wanted = np.array([*range(-count - 1, count + 1), 2**63 - 1])
+    records, trail = lookup.probe(wanted)
+    assert trail.shape[1] == height
+    assert records.tolist() == [values.tolist().index(v) if v in values else -1 for v in wanted]
+    found = [
+        pair for places, rows in lookup.matches(wanted) for pair in zip(rows, wanted[places], strict=True)
+    ]
+    assert sorted(found) == list(enumerate(values))
+
+
+@pytest.mark.parametrize("count", [0, 3, 50])
+def test_places_in(count):
+    held = np.array([9, 2, 30, 0])
+    expected = [held.tolist().index(value) if value in held else -1 for value in range(count)]
+    assert places_in(held, np.arange(count)).tolist() == expected

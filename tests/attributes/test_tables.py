@@ -1,0 +1,147 @@
+import datetime
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import engine
+from engine.attributes import table, writer
+from engine.attributes.blocks import BlockFile
+from engine.catalog import Store, merging
+
+MOMENT = datetime.datetime(2020, 1, 2, 3, 4, 5, 6)
+COLUMNS = {
+    "flag": pa.array([True, None, False]),
+    "small": pa.array([-128, None, 127], pa.int8()),
+    "huge": pa.array([2**64 - 1, 0, None], pa.uint64()),
+    "real": pa.array([float("inf"), None, 0.1], pa.float32()),
+    "text": pa.array(["", None, "007 ü\0" * 200]),
+    "blob": pa.array([b"\xff", b"", None]),
+    "code": pa.array([b"abc", None, b"\0\0\0"], pa.binary(3)),
+    "price": pa.array([Decimal("1.10"), None, Decimal("-2.25")]),
+    "day": pa.array([MOMENT.date(), None, datetime.date(1, 1, 1)]),
+    "moment": pa.array([MOMENT, MOMENT, None], pa.timestamp("us", "UTC")),
+    "tags": pa.array([["a", "b"], None, []]),
+    "place": pa.array([{"x": 1, "name": "a"}, None, {"x": None, "name": "b"}]),
+    "nothing": pa.nulls(3),
+}
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2], [5, 6, 7], [2**53 + 1, 0, 7]])
+def test_every_type_comes_back_from_segments_and_pending_rows(tmp_path, ids):
+    attributes = pa.concat_tables([pa.table(COLUMNS)] * 2).combine_chunks()
+    engine.build(tmp_path, np.eye(3), ids=ids, keys=["", "é", "007"], attributes=attributes.slice(3))
+    with engine.open(tmp_path, writable=True) as index:
+        new = index.add(np.eye(3), keys=["a", "b", "c"], attributes=attributes.slice(3)).tolist()
+    with engine.open(tmp_path, writable=True) as index:
+        for _ in range(2):
+            assert index.attributes(ids + new).equals(attributes)
+            assert index.attributes(new[::-1] + ids[:1]).equals(attributes.take([5, 4, 3, 0]))
+            assert index.attributes([]).schema == attributes.schema
+            assert index.ids_of(["007", "", "c"]).tolist() == [ids[2], ids[0], new[2]]
+            assert index.search([1, 0, 0], k=3, where="'a' in tags and place.x = 1").ids[0, 2] == -1
+            index.compact()
+    assert engine.verify(tmp_path).problems == []
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "expected"),
+    [
+        ([1], [2.0], 2),
+        ([1.5], [2], 2.0),
+        (np.ones(1, np.float32), [0.5], 0.5),
+        (["a"], pa.array(["b"]).dictionary_encode(), "b"),
+        (["a"], [None], None),
+        ([["a"]], [[]], []),
+        ([1], [2.5], ValueError),
+        ([1], ["007"], ValueError),
+        (["a"], [7], ValueError),
+        ([True], [2], ValueError),
+        (np.ones(1, np.int8), [300], ValueError),
+        (np.ones(1, np.float32), [0.1], ValueError),
+        ([MOMENT.date()], [MOMENT], ValueError),
+    ],
+)
+def test_new_values_take_the_columns_type_only_if_nothing_is_lost(tmp_path, stored, given, expected):
+    engine.build(tmp_path, [[0.0]], attributes={"value": stored})
+    with engine.open(tmp_path, writable=True) as index:
+        if expected is ValueError:
+            with pytest.raises(engine.InvalidInputError, match="'value' is stored as"):
+                index.add([[1.0]], attributes={"value": given})
+        else:
+            index.add([[1.0]], attributes={"value": given})
+            assert index.attributes([1])["value"].to_pylist() == [expected]
+
+
+@pytest.mark.parametrize("attributes", [{"key": [1]}, {"Year": [1], "year": [2]}])
+def test_names_that_would_be_ambiguous_are_refused(tmp_path, attributes):
+    with pytest.raises(engine.InvalidInputError, match="Rename"):
+        engine.build(tmp_path, [[0.0]], keys=["a"], attributes=attributes)
+
+
+def test_keys_whose_hashes_collide_are_told_apart(tmp_path, monkeypatch):
+    for module in (table, writer):
+        monkeypatch.setattr(
+            module, "hash_keys", lambda keys: np.array([len(k) for k in keys.to_pylist()], np.int64)
+        )
+    keys = [str(number) for number in range(45)]
+    with engine.build(tmp_path, np.zeros((45, 1)), keys=keys, block_size=512) as index:
+        assert index.ids_of(keys).tolist() == list(range(45))
+        with pytest.raises(engine.InvalidInputError, match="'77'"):
+            index.ids_of(["77"])
+    with pytest.raises(engine.InvalidInputError, match="'12'"):
+        engine.build(tmp_path, np.zeros((46, 1)), keys=[*keys, "12"], overwrite=True)
+
+
+def test_details_counts_the_blocks_that_it_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(merging, "MAX_PENDING_ROWS", 10)
+    ids = np.random.default_rng(0).permutation(3000) * 2
+
+    def labels(ids):
+        return {
+            "ids": ids,
+            "keys": [f"key {i}" for i in ids],
+            "attributes": {"note": ["x" * (i % 700) for i in ids]},
+        }
+
+    engine.build(tmp_path, np.zeros((2700, 1)), block_size=512, **labels(ids[:2700]))
+    with engine.open(tmp_path, writable=True) as index:
+        index.add(np.zeros((295, 1)), **labels(ids[2700:2995]))
+        index.add(np.zeros((5, 1)), **labels(ids[2995:]))
+    snapshot = Store(tmp_path).snapshot
+    touched, require = set(), BlockFile.require
+
+    def recording(file, blocks):
+        touched.update((file.path, block) for block in blocks.ravel().tolist())
+        require(file, blocks)
+
+    monkeypatch.setattr(BlockFile, "require", recording)
+    queries = [ids[:10], ids[:0], ids[2690:2710], ids[-3:], ids[5:6]]
+    alone = []
+    for query in queries:
+        touched.clear()
+        assert snapshot.details(query, np.array([0, len(query)]))[2] == len(touched)
+        assert len(touched) <= snapshot.details_pages(len(query)) <= 12 * len(query)
+        alone.append(len(touched))
+    touched.clear()
+    flat = np.concatenate(queries)
+    columns, pages, total = snapshot.details(flat, np.cumsum([0, *map(len, queries)]))
+    assert (pages.tolist(), total) == (alone, len(touched))
+    assert columns.to_pydict() == {"key": labels(flat)["keys"], **labels(flat)["attributes"]}
+    touched.clear()
+    assert snapshot.select("note = ''").pages == len(touched) > 0
+
+
+def test_long_values_are_exported_in_bounded_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "SCAN_BYTES", 4000)
+    notes = [f"{number:1000}" for number in range(60)]
+    engine.build(tmp_path, np.arange(60.0)[:, None], attributes={"note": notes})
+    with engine.open(tmp_path, writable=True) as index:
+        assert index.delete(where="trim(note)::int >= 40") == 20
+    chunks = list(Store(tmp_path).snapshot.chunks())
+    assert max(len(chunk.ids) for chunk in chunks) <= 5
+    rows = [
+        row for c in chunks for row in zip(c.vectors[:, 0], c.attributes["note"].to_pylist(), strict=True)
+    ]
+    assert sorted(rows) == list(enumerate(notes[:40]))

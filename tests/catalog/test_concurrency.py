@@ -1,0 +1,178 @@
+"""One writer and many readers, across handles, threads and processes."""
+
+import multiprocessing
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import engine
+from engine.catalog import Store
+from engine.formats import open_source
+
+forked = multiprocessing.get_context("fork")
+
+
+@contextmanager
+def in_child(work):
+    child = forked.Process(target=work)
+    child.start()
+    try:
+        yield child
+        child.join(60)
+        assert child.exitcode == 0
+    finally:
+        child.kill()
+
+
+def test_a_reader_keeps_its_snapshot_through_compaction_and_overwrite(line, path):
+    reader = engine.open(path)
+    line.delete(where="year < 2050")
+    line.compact()
+    engine.build(path, np.eye(2), overwrite=True)
+    assert reader.search([3.0], k=1).keys[0][0] == "k3"
+    assert len(reader) == 100
+    reader.refresh()
+    assert reader.get([1]).tolist() == [[0, 1]]
+    with pytest.raises(engine.InvalidInputError):
+        line.add([[1.0]], keys=["a"])
+
+
+def test_handles_follow_an_index_that_was_removed_and_built_again(line, path):
+    line.delete([0])
+    reader = engine.open(path)
+    shutil.rmtree(path)
+    with pytest.raises(FileNotFoundError):
+        line.delete([1])
+    engine.build(path, np.ones((5, 1), np.float32))
+    assert line.delete([0]) == 1
+    reader.refresh()
+    assert len(reader) == 4
+
+
+def test_a_refresh_with_nothing_new_keeps_the_snapshot(line, path):
+    store = Store(path)
+    snapshot = store.snapshot
+    store.refresh()
+    assert store.snapshot is snapshot
+    line.delete([0])
+    store.refresh()
+    assert store.snapshot.parts[0].segment is snapshot.parts[0].segment
+
+
+def test_a_transaction_belongs_to_its_thread(line, path):
+    with ThreadPoolExecutor(1) as pool, line.transaction():
+        line.delete([0])
+        assert len(line) == 99
+        assert pool.submit(len, line).result() == len(engine.open(path)) == 100
+    assert len(engine.open(path)) == 99
+
+
+def test_a_second_writer_waits_and_then_gives_up(line, path):
+    impatient = Store(path, writable=True, timeout=0.05)
+
+    def refused():
+        with pytest.raises(engine.IndexBusyError, match="Another writer"):
+            impatient.delete([1])
+
+    with ThreadPoolExecutor(1) as pool:
+        with line.transaction():
+            line.delete([0])
+            refused()
+            with in_child(refused):
+                patient = pool.submit(line.delete, [0, 1])
+        assert patient.result() == 1
+
+
+def test_closed_and_read_only_handles(line, path):
+    with pytest.raises(engine.ReadOnlyIndexError):
+        engine.open(path).delete([0])
+    with pytest.raises(engine.ClosedIndexError), line.transaction():
+        line.delete([0])
+        line.close()
+    with pytest.raises(engine.ClosedIndexError):
+        line.refresh()
+    assert len(engine.open(path)) == 100
+
+
+def test_a_handle_works_on_both_sides_of_a_fork(line):
+    line.delete(where="year = 2000")
+
+    def work():
+        assert line.delete(where="year < 2003") == 2
+
+    with in_child(work):
+        line.delete([50])
+    line.refresh()
+    assert len(line) == 96
+
+
+def test_a_child_forked_inside_a_transaction_cannot_commit_it(line, path):
+    child = -1
+    try:
+        with line.transaction():
+            line.delete([0])
+            if child := os.fork():
+                assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+                assert len(engine.open(path)) == 100
+    except engine.EngineError:
+        if not child:
+            os._exit(7)
+        raise
+    finally:
+        if not child:
+            os._exit(0)
+    assert len(engine.open(path)) == 99
+
+
+def test_readers_see_whole_commits_while_writers_race(path, tiny_limits):
+    """Each commit adds a row and its negative, so every snapshot sums to zero."""
+    engine.build(path, np.array([[1.0], [-1.0]]))
+    shared, done = Store(path, writable=True, timeout=60), threading.Event()
+
+    def write():
+        for value in range(1, 41):
+            with shared.transaction():
+                shared.add(open_source([[float(value)]]))
+                shared.add(open_source([[-float(value)]]))
+
+    def read():
+        rounds = 0
+        while not done.is_set() or not rounds:
+            shared.refresh()
+            for snapshot in (shared.snapshot, Store(path).snapshot):
+                assert snapshot.get(range(snapshot.rows)).sum() == 0
+            assert engine.verify(path).problems == []
+            rounds += 1
+
+    write()
+    with in_child(write), in_child(write), ThreadPoolExecutor(3) as pool:
+        reader = pool.submit(read)
+        try:
+            for writer in [pool.submit(write), pool.submit(write)]:
+                writer.result()
+        finally:
+            done.set()
+        reader.result()
+    assert len(engine.open(path)) == 2 + 5 * 80
+
+
+def test_a_read_only_folder(line, path, monkeypatch):
+    line.delete([0])
+    copy = path.with_name("copy")
+    shutil.copytree(path, copy, ignore=shutil.ignore_patterns("*-lock"))
+    names = sorted(os.listdir(copy))
+    copy.chmod(0o555)
+    if os.access(copy, os.W_OK):
+        # Permissions do not bind root.
+        monkeypatch.setattr(os, "access", lambda path, mode: not mode & os.W_OK)
+    assert engine.open(copy).search([0.0], k=1, where="year > 0").ids.tolist() == [[1]]
+    assert engine.verify(copy).ok
+    with pytest.raises(PermissionError):
+        engine.open(copy, writable=True)
+    assert sorted(os.listdir(copy)) == names
+    copy.chmod(0o755)
