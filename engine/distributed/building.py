@@ -1,0 +1,264 @@
+"""The steps of a build: survey the input, build the shards, look for repeats, publish."""
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine import building
+from engine.distributed import inputs, repeats
+from engine.distributed.cluster import Cluster, Job
+from engine.distributed.folder import MOST_SHARDS, Shard, attempt_path, new_build
+from engine.distributed.index import ShardedIndex
+from engine.errors import InvalidInputError
+from engine.formats import Chunk, UnusedColumnsWarning, open_source
+from engine.formats.chunk import CHUNK_BYTES
+from engine.formats.columns import Layout
+from engine.formats.files import FileOptions
+from engine.formats.labels import as_attributes, as_ids, as_keys, names_columns
+from engine.progress import Report, reporting
+from engine.search.request import whole_number
+from engine.sizes import parse_memory
+from engine.sketch.extent import Extent
+
+_row = "row {}".format
+
+
+def build(
+    path: str | os.PathLike[str],
+    source: Any,
+    *,
+    client: Any = None,
+    shards: int | None = None,
+    tree: str = "ctree",
+    clustering: Any = "auto",
+    metric: str = "euclidean",
+    dtype: Any = None,
+    block_size: int | str | None = None,
+    sketches: bool = True,
+    ids: Any = None,
+    keys: Any = None,
+    attributes: Any = None,
+    columns: Any = None,
+    missing: str = "error",
+    scales: Any = None,
+    memory: int | str = "1GB",
+    overwrite: bool = False,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: Report | bool | None = None,
+    header: bool | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+) -> ShardedIndex:
+    """Build a sharded index on a cluster's workers, all or nothing, and open it.
+
+    Arguments that are not described here are those of `engine.build`.
+
+    Parameters
+    ----------
+    path
+        A directory on storage that the client and all workers see under the same name.
+    source
+        A file or a list of files on that storage, or an (n, d) Dask array.
+    client
+        A `dask.distributed.Client`, or a scheduler's address. By default, the current client.
+    shards
+        How many, each a consecutive range of rows. By default, one per worker. Never more than rows.
+    memory
+        For each shard that is being built.
+    threads
+        For each shard. By default, its share of its worker's.
+    header, separator, decimal
+        For text files, where their first lines leave a doubt.
+    """
+    if shards is not None and whole_number(shards, "shards") > MOST_SHARDS:
+        raise InvalidInputError(f"shards is {shards:,}, and the most is {MOST_SHARDS:,}. Use larger shards.")
+    source = _checked_source(source)
+    named, given = _split_labels({"ids": ids, "keys": keys, "attributes": attributes})
+    reading = named | {"dtype": dtype, "columns": columns, "missing": missing}
+    reading |= {"header": header, "separator": separator, "decimal": decimal}
+    reading["chunk_bytes"] = min(parse_memory(memory) // 16, CHUNK_BYTES)
+    options = {"tree": tree, "clustering": clustering, "metric": metric, "block_size": block_size}
+    options |= {"sketches": sketches, "scales": scales, "memory": memory, "seed": seed, "threads": threads}
+    root, cluster = Path(os.path.realpath(path)), Cluster(client)
+    try:
+        with reporting(progress) as report, new_build(root, overwrite) as new, cluster.job() as job:
+            workers = cluster.workers()
+            paths = source if isinstance(source, list) else _save_blocks(job, source, new.scratch)
+            survey: _Survey = job.submit(
+                partial(_survey, paths, reading, given, options, new.scratch)
+            ).result()
+            for warning in survey.warnings:
+                warnings.warn(warning, stacklevel=2)
+            count = max(1, min(int(shards or len(workers)), survey.input.rows))
+            options["scales"] = survey.scales
+            if threads is None:
+                options["threads"] = max(1, min(workers.values()) // -(-count // len(workers)))
+            built = _build_shards(job, list(workers), count, survey, given, options, new.scratch, report)
+            _refuse_repeats(job, built)
+            new.commit([each.shard for each in built])
+        index = ShardedIndex(root, cluster)
+    except BaseException:
+        cluster.close()
+        raise
+    index.notes = survey.notes
+    if missing == "drop" and isinstance(survey.input, inputs.FilesInPlace):
+        index.notes.append(f"Rows dropped for missing values: {survey.input.rows - len(index):,}")
+    return index
+
+
+def _checked_source(source: Any) -> Any:
+    """A Dask array, or a list of paths that mean the same in any working directory."""
+    if hasattr(source, "__dask_graph__") and hasattr(source, "rechunk"):
+        if source.ndim != 2:
+            raise InvalidInputError(f"Rows must have the shape (n, d), but the array has {source.shape}.")
+        return source
+    paths = source if isinstance(source, list | tuple | Iterator) else [source]
+    paths = [os.path.abspath(path) if isinstance(path, str | os.PathLike) else None for path in paths]
+    if not paths or None in paths:
+        raise InvalidInputError(
+            "Workers read the rows themselves, so source must be a file, a list of files or a Dask array. "
+            "Save the rows on shared storage first, or use engine.build."
+        )
+    return paths
+
+
+def _split_labels(labels: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that name columns, and those that give a value for each row."""
+    named, given = {}, {}
+    for role, value in labels.items():
+        if value is None:
+            continue
+        if names_columns(role, value, table=True):
+            named[role] = value
+            continue
+        value = value.compute() if hasattr(value, "__dask_graph__") else value
+        if role == "attributes":
+            given[role] = as_attributes(value)
+        else:
+            given[role] = as_ids(value, _row) if role == "ids" else as_keys(value, _row)
+    return named, {role: value for role, value in given.items() if value is not None}
+
+
+def _save_blocks(job: Job, array: Any, scratch: Path) -> list[str]:
+    import dask
+
+    save = dask.delayed(inputs.save_block, pure=False)
+    blocks = (array if array.numblocks[1] == 1 else array.rechunk({1: -1})).to_delayed().ravel()
+    return job.gather(job.compute([save(block, scratch) for block in blocks]))
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """What all shards must agree on."""
+
+    input: inputs.FilesInPlace | inputs.CopiedRows
+    layout: Layout | None
+    scales: tuple[float, ...] | None
+    notes: list[str]
+    warnings: list[Warning]
+
+
+def _survey(
+    paths: list[str], reading: dict[str, Any], given: dict[str, Any], options: dict[str, Any], scratch: Path
+) -> _Survey:
+    """Open the input as `engine.build` would. It is read through only for means, scales or a copy."""
+    trial = attempt_path(scratch)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UnusedColumnsWarning)
+        source = open_source(paths, **reading | given)
+    # An index of no rows finds a bad option before any work is done.
+    with building.build(trial, np.empty((0, source.dimensions), source.dtype), **options) as index:
+        settings = index.snapshot.settings
+    extent, needs_scales = Extent(settings), settings.metric == "seuclidean" and settings.scales is None
+    measured = 0
+
+    def measure(chunk: Chunk) -> Chunk:
+        nonlocal measured
+        if needs_scales and len(chunk.vectors):
+            extent.add(chunk.vectors)
+            measured += len(chunk.vectors)
+        return chunk
+
+    chunks = map(measure, source.chunks())
+    text_options = FileOptions("train", reading["header"], reading["separator"], reading["decimal"])
+    counts = [rows for path in paths if (rows := inputs.seekable_rows(path, text_options)) is not None]
+    rows: inputs.FilesInPlace | inputs.CopiedRows
+    if len(counts) < len(paths):
+        rows, notes = inputs.CopiedRows.write(chunks, scratch), source.describe()
+    else:
+        if needs_scales:
+            deque(chunks, 0)
+        means = {"means": source.layout.get("means")} if source.layout else None
+        rows = inputs.FilesInPlace(
+            paths, counts, reading | {"dimensions": source.dimensions, "layout": means}
+        )
+        # The last line counts dropped or filled values, of rows that have not been read.
+        notes = source.describe()[: None if reading["missing"] == "error" else -1]
+    unused = [each.message for each in caught if isinstance(each.message, UnusedColumnsWarning)]
+    return _Survey(rows, source.layout, extent.scales() if measured else settings.scales, notes, [*unused])
+
+
+@dataclass(frozen=True)
+class _Built:
+    shard: Shard
+    runs: list[repeats.Run]
+
+
+def _build_shards(
+    job: Job,
+    workers: list[str],
+    count: int,
+    survey: _Survey,
+    given: dict[str, Any],
+    options: dict[str, Any],
+    scratch: Path,
+    report: Report | None,
+) -> list[_Built]:
+    total = survey.input.rows
+    ranges = list(pairwise(number * total // count for number in range(count + 1)))
+    if isinstance(survey.input, inputs.CopiedRows):
+        given = {}
+    futures = []
+    for number, (start, stop) in enumerate(ranges):
+        # A slice of an Arrow array would be pickled with the whole of its buffers.
+        labels = {role: values.take(np.arange(start, stop)) for role, values in given.items()}
+        task = partial(_build_shard, survey, start, stop, labels, options, scratch)
+        futures.append(job.submit(task, near=workers[number % len(workers)]))
+    built, done = {}, 0
+    if report:
+        report("building shards", 0, total)
+    for number, result in job.as_completed(futures):
+        built[number] = result
+        done += len(range(*ranges[number]))
+        if report:
+            report("building shards", done, total)
+    return [built[number] for number in range(count)]
+
+
+def _build_shard(
+    survey: _Survey, start: int, stop: int, labels: dict[str, Any], options: dict[str, Any], scratch: Path
+) -> _Built:
+    path = attempt_path(scratch)
+    writer = repeats.RunWriter(scratch, path)
+    source = inputs.source_of(writer.watch(survey.input.chunks(start, stop, labels)), survey.layout)
+    with building.build(path, source, **options) as index:
+        return _Built(Shard(path, len(index), index.snapshot.generation), writer.runs)
+
+
+def _refuse_repeats(job: Job, built: list[_Built]) -> None:
+    ranges = 1 + sum(each.shard.rows for each in built) // repeats.PAIRS_AT_ONCE
+    checks = []
+    for role in ("ids", "keys") if len(built) > 1 else ():
+        if runs := [run for each in built for run in each.runs if run.role == role]:
+            shared = job.share(runs)
+            checks += [job.submit(repeats.refuse_repeats, shared, number, ranges) for number in range(ranges)]
+    job.gather(checks)

@@ -1,0 +1,342 @@
+"""The handle of a sharded index."""
+
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from engine.catalog.arguments import as_ids, as_keys
+from engine.distributed import merging, shards
+from engine.distributed.cluster import Cluster
+from engine.distributed.folder import Shard, read_manifest
+from engine.distributed.merging import Answer
+from engine.errors import ClosedIndexError, InvalidInputError
+from engine.formats import read_queries
+from engine.formats.columns import Layout
+from engine.metrics import check_rows
+from engine.results import RadiusResult, SearchResult
+from engine.search.plan import MOST_HITS, too_large
+from engine.search.report import TotalIO
+from engine.search.request import checked_limits, nearest_request
+from engine.search.state import HITS
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Result = TypeVar("Result", bound=SearchResult | RadiusResult)
+
+# A block of queries is one message, and the shards' hits for it meet in one worker's memory.
+_BLOCK_BYTES = 4 << 20
+_BLOCK_HITS = 1 << 22
+# With fewer queries, a task's overhead outweighs a second thread.
+_LEAST_BLOCK = 64
+# Dask starts to spill at this share of a worker's memory limit, and later pauses and kills it.
+_SAFE_MEMORY_SHARE = 0.6
+
+
+class _ClusterIO(TotalIO):
+    @property
+    def device_bytes(self) -> None:
+        """Unknown: the workers do the reading."""
+        return None
+
+
+@dataclass(frozen=True)
+class _Version:
+    """One build. A query sees only one, whatever another thread refreshes meanwhile."""
+
+    shards: list[Shard]
+    info: shards.ShardedInfo
+    layout: Layout | None
+
+    def checked(self, queries: Any) -> np.ndarray:
+        rows = read_queries(queries, dimensions=self.info.dimensions, layout=self.layout)
+        check_rows(rows, self.info.metric)
+        return rows
+
+    def result(self, kind: type[Result], distances: np.ndarray, ids: np.ndarray, answer: Answer) -> Result:
+        result: Any = kind(distances, ids, answer.counters, (self.info.block_size, self.info.rows))
+        result.columns, result.has_keys = answer.columns, self.info.has_keys
+        return result  # type: ignore[no-any-return]
+
+
+class ShardedIndex:
+    """An open sharded index, for reading. Get one from `open` or `build`. Threads can share it.
+
+    Its methods take the arguments of `engine.Index`'s, and give the same answers. `threads` is for
+    each task, and by default 1, since a worker runs a task on each of its threads.
+
+    Attributes
+    ----------
+    io : TotalIO
+        What all shards have read for this handle.
+    notes : list of str
+        After a build, how its input was read.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], cluster: Cluster) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.io: TotalIO = _ClusterIO()
+        self.notes: list[str] = []
+        self._cluster, self._lock = cluster, threading.Lock()
+        self._open_version: _Version | None = self._latest()
+
+    def _latest(self) -> _Version:
+        listed = read_manifest(self.path)
+        opened: list[shards.Opened] = self._on_each(listed, shards.describe)
+        _warn_of_memory_limits(opened)
+        info = shards.combine([each.info for each in opened])
+        self.io.stored_rows = info.rows
+        return _Version(listed, info, opened[0].layout)
+
+    @property
+    def _version(self) -> _Version:
+        if (version := self._open_version) is None:
+            raise ClosedIndexError(f"The index {self.path} has been closed. Open it again.")
+        return version
+
+    @property
+    def info(self) -> shards.ShardedInfo:
+        return self._version.info
+
+    @property
+    def layout(self) -> Layout | None:
+        """How the build read its table, for `engine.formats.open_queries`."""
+        return self._version.layout
+
+    def __len__(self) -> int:
+        return self.info.rows
+
+    def search(
+        self,
+        queries: Any,
+        k: int = 10,
+        *,
+        max_distance: float | None = None,
+        where: str | None = None,
+        allow: Any = None,
+        strategy: str = "auto",
+        max_pages: int | None = None,
+        eps: float = 0.0,
+        threads: int | None = None,
+    ) -> SearchResult:
+        """The k nearest rows of each query. The shards get equal parts of `max_pages`."""
+        version = self._version
+        request = nearest_request(version.info.metric, k, max_distance, strategy, max_pages, eps)
+        rows, k = version.checked(queries), request.k
+        if max(len(rows), 1) * k > MOST_HITS:
+            raise too_large(max(len(rows), 1) * k)
+        if max_pages is not None and not (max_pages := request.max_pages // len(version.shards)):
+            raise InvalidInputError(f"max_pages must be at least {len(version.shards)}, one for each shard")
+        options = {"k": k, "max_distance": max_distance, "strategy": strategy, "max_pages": max_pages}
+        options |= {"eps": eps, "where": where, "threads": threads}
+        answer = self._ask(version, shards.search, rows, np.empty(0), options, allow)
+        return version.result(SearchResult, *merging.padded(answer, k), answer)
+
+    def search_radius(
+        self,
+        queries: Any,
+        radius: Any,
+        *,
+        where: str | None = None,
+        allow: Any = None,
+        strategy: str = "auto",
+        threads: int | None = None,
+    ) -> RadiusResult:
+        """Every row at most `radius` from each query: one number, or one per query."""
+        version, options = self._version, {"where": where, "strategy": strategy, "threads": threads}
+        answer = self._ask_within(version, shards.search_radius, queries, radius, options, allow)
+        return version.result(RadiusResult, answer.distances, answer.ids, answer)
+
+    def count_radius(
+        self,
+        queries: Any,
+        radius: Any,
+        *,
+        where: str | None = None,
+        allow: Any = None,
+        threads: int | None = None,
+    ) -> np.ndarray:
+        """How many rows `search_radius` would return for each query."""
+        options = {"where": where, "threads": threads}
+        answer = self._ask_within(self._version, shards.count_radius, queries, radius, options, allow)
+        return answer.counters[:, HITS].copy()
+
+    def _ask_within(
+        self,
+        version: _Version,
+        task: Callable[..., Answer],
+        queries: Any,
+        radius: Any,
+        options: dict[str, Any],
+        allow: Any,
+    ) -> Answer:
+        rows = version.checked(queries)
+        limits = checked_limits(radius, "radius", version.info.metric, len(rows))
+        return self._ask(version, task, rows, limits, options, allow)
+
+    def _ask(
+        self,
+        version: _Version,
+        task: Callable[..., Answer],
+        rows: np.ndarray,
+        limits: np.ndarray,
+        options: dict[str, Any],
+        allow: Any,
+    ) -> Answer:
+        """Send each block of queries to every shard, and have a worker merge their answers."""
+        allow = None if allow is None else as_ids(allow, "allow")
+        options = options | {"threads": 1 if options["threads"] is None else options["threads"]}
+        workers, count, k = self._cluster.workers(), len(version.shards), options.get("k")
+        blocks = _block_count(rows, (k or 1) * count, -(-sum(workers.values()) // count))
+        with self._cluster.job() as job:
+            allowed, merged = None if allow is None else job.share(allow), []
+            for number, cut in enumerate(pairwise(part * len(rows) // blocks for part in range(blocks + 1))):
+                block: Any = (rows[slice(*cut)], limits[slice(*cut)])
+                if len(block[0]) >= _LEAST_BLOCK:
+                    block = job.share(block)
+                homes = _homes(list(workers), count, number)
+                answers = [
+                    job.submit(partial(task, shard, options), block, allowed, near=home)
+                    for shard, home in zip(version.shards, homes, strict=True)
+                ]
+                merged.append(job.submit(merging.merge, k, *answers))
+            arrived, hits = {}, 0
+            for number, piece in job.as_completed(merged):
+                arrived[number], hits = piece, hits + len(piece.ids)
+                if hits > MOST_HITS:
+                    raise too_large(hits)
+        answer = merging.concatenate([arrived[number] for number in range(blocks)])
+        totals = answer.counters.sum(axis=0)
+        totals[HITS] = len(rows)
+        with self._lock:
+            self.io.totals += totals
+        return answer
+
+    def _on_each(self, listed: list[Shard], task: Callable[..., Any], *arguments: Any) -> list[Any]:
+        homes = _homes(list(self._cluster.workers()), len(listed), 0)
+        with self._cluster.job() as job:
+            shared = [job.share(argument) for argument in arguments]
+            pairs = zip(listed, homes, strict=True)
+            return job.gather([job.submit(partial(task, shard), *shared, near=home) for shard, home in pairs])
+
+    def _look_up(self, method: str, ids: Any) -> tuple[list[Any], np.ndarray]:
+        """What each shard has for the ids, and the order that puts it all in theirs."""
+        ids = as_ids(ids)
+        found = self._on_each(self._version.shards, shards.look_up, method, ids)
+        places = np.concatenate([places for places, _ in found])
+        if len(places) < len(ids):
+            raise InvalidInputError(f"No row has the id {np.delete(ids, places)[0]}.")
+        return [values for _, values in found], places.argsort()
+
+    def get(self, ids: Any) -> np.ndarray:
+        """The stored rows, bit for bit. An unknown id is an error."""
+        pieces, order = self._look_up("get", ids)
+        rows: np.ndarray = np.concatenate(pieces)[order]
+        return rows
+
+    def attributes(self, ids: Any) -> "pa.Table":
+        import pyarrow as pa
+
+        pieces, order = self._look_up("attributes", ids)
+        if not self.info.attributes:
+            return pa.table({"id": order}).select([])
+        return pa.concat_tables(pieces).take(order)
+
+    def ids_of(self, keys: Any) -> np.ndarray:
+        keys = as_keys(keys)
+        ids: np.ndarray = np.max(self._on_each(self._version.shards, shards.find_keys, keys), axis=0)
+        if (ids < 0).any():
+            raise InvalidInputError(f"No row has the key {keys[int(ids.argmin())].as_py()!r}.")
+        return ids
+
+    def refresh(self) -> None:
+        """Move to the latest build."""
+        old = self._version
+        self._open_version = new = self._latest()
+        if new.shards != old.shards:
+            self._release(old)
+
+    def _release(self, version: _Version) -> None:
+        # The cluster may have been shut down first, and then nothing is held.
+        if self._cluster.client.status == "running":
+            with suppress(OSError):
+                self._cluster.client.run(shards.release, version.shards[0].build, on_error="ignore")
+
+    def close(self) -> None:
+        """Have the workers let go of the shards. A client that was passed in stays open."""
+        version, self._open_version = self._open_version, None
+        if version is not None:
+            self._release(version)
+            self._cluster.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if self._open_version is None:
+            return f"<closed sharded nearpage index {str(self.path)!r}>"
+        info = self.info
+        return (
+            f"<nearpage index {str(self.path)!r} in {info.shards:,} shards: "
+            f"{info.rows:,} × {info.dimensions} {info.dtype}, {info.metric}, {info.tree}>"
+        )
+
+    def _repr_html_(self) -> str | None:
+        return None if self._open_version is None else self.info._repr_html_()
+
+
+def open(path: str | os.PathLike[str], *, client: Any = None) -> ShardedIndex:
+    """Open a sharded index on a cluster's workers.
+
+    Parameters
+    ----------
+    client
+        A `dask.distributed.Client`, or a scheduler's address. By default, the current client.
+    """
+    read_manifest(path)  # a wrong path is told before a scheduler is waited for
+    cluster = Cluster(client)
+    try:
+        return ShardedIndex(path, cluster)
+    except BaseException:
+        cluster.close()
+        raise
+
+
+def _homes(workers: list[str], count: int, block: int) -> list[str]:
+    """A worker for each shard: always the same, whose cache is warm, unless there are workers to spare."""
+    teams = [workers[shard % len(workers) :: count] for shard in range(count)]
+    return [team[block % len(team) if len(workers) > count else 0] for team in teams]
+
+
+def _block_count(rows: np.ndarray, hits_per_query: int, threads_per_shard: int) -> int:
+    needed = max(1, -(-rows.nbytes // _BLOCK_BYTES), -(-len(rows) * hits_per_query // _BLOCK_HITS))
+    even = -(-needed // threads_per_shard) * threads_per_shard
+    return max(1, min(len(rows), needed), min(even, len(rows) // _LEAST_BLOCK))
+
+
+def _warn_of_memory_limits(opened: list[shards.Opened]) -> None:
+    mapped: Counter[str] = Counter()
+    for each in opened:
+        mapped[each.worker] += each.info.bytes
+        if 0 < _SAFE_MEMORY_SHARE * each.memory_limit < mapped[each.worker]:
+            warnings.warn(
+                f"The worker {each.worker} maps at least {mapped[each.worker] / 1e9:.2g} GB of shards, "
+                f"and has a memory limit of {each.memory_limit / 1e9:.2g} GB. Dask counts mapped files as "
+                "memory, and may pause or kill it. Start the workers with --memory-limit 0.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+            return

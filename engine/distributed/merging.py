@@ -1,0 +1,70 @@
+"""The shards' answers as one. No id is in two shards, so (distance, id) orders hits as in one index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from engine.results import RadiusResult, SearchResult
+from engine.search.plan import MOST_HITS, too_large
+from engine.search.state import HITS
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Hits without padding, one query after another, and each query's counters. A count has no hits."""
+
+    distances: np.ndarray
+    ids: np.ndarray
+    counters: np.ndarray
+    columns: "pa.Table | None" = None
+
+    @classmethod
+    def of(cls, result: SearchResult | RadiusResult) -> "Answer":
+        is_hit = result.ids >= 0
+        return cls(result.distances[is_hit], result.ids[is_hit], result.io.counters, result.columns)
+
+
+def concatenate(answers: Sequence[Answer]) -> Answer:
+    """The answers to several blocks of queries, one after another."""
+    if (hits := sum(len(answer.ids) for answer in answers)) > MOST_HITS:
+        raise too_large(hits)
+    columns = None
+    if answers[0].columns is not None:
+        import pyarrow as pa
+
+        columns = pa.concat_tables([answer.columns for answer in answers])
+    return Answer(
+        np.concatenate([answer.distances for answer in answers]),
+        np.concatenate([answer.ids for answer in answers]),
+        np.concatenate([answer.counters for answer in answers]),
+        columns,
+    )
+
+
+def merge(k: int | None, *answers: Answer) -> Answer:
+    """Every shard's answer to the same queries as one, with each query's nearest k if there is a k."""
+    whole, count = concatenate(answers), len(answers[0].counters)
+    counters = np.sum([answer.counters for answer in answers], axis=0)
+    if not len(whole.ids):
+        return Answer(whole.distances, whole.ids, counters, whole.columns)
+    queries = np.repeat(np.tile(np.arange(count), len(answers)), whole.counters[:, HITS])
+    order = np.lexsort((whole.ids, whole.distances, queries))
+    if k is not None:
+        counts = counters[:, HITS]
+        ranks = np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts)
+        order, counters[:, HITS] = order[ranks < k], np.minimum(counts, k)
+    columns = None if whole.columns is None else whole.columns.take(order)
+    return Answer(whole.distances[order], whole.ids[order], counters, columns)
+
+
+def padded(answer: Answer, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distances and ids as (m, k) arrays."""
+    is_hit = np.arange(k) < answer.counters[:, HITS, None]
+    distances, ids = np.full(is_hit.shape, np.inf), np.full(is_hit.shape, -1, np.int64)
+    distances[is_hit], ids[is_hit] = answer.distances, answer.ids
+    return distances, ids

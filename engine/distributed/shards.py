@@ -1,0 +1,164 @@
+"""The shards that a worker keeps open, and what it runs on them. Any of it may be run twice."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine import opening
+from engine.catalog import Report
+from engine.distributed.cluster import this_worker
+from engine.distributed.folder import MissingShardError, Shard, is_sharded, read_manifest
+from engine.distributed.merging import Answer
+from engine.errors import CorruptIndexError
+from engine.formats.columns import Layout
+from engine.index import Index
+from engine.info import Info
+from engine.querying import Querier
+from engine.search.request import Request
+from engine.search.state import COUNT
+
+# A replaced build takes up disk space for as long as it is mapped, even if its client has died.
+_REPLACED_BUILD_IDLE_SECONDS = 600
+
+
+@dataclass
+class _Held:
+    index: Index
+    counter: Querier
+    last_used: float = 0.0
+
+
+_held: dict[Shard, _Held] = {}
+_lock = threading.Lock()
+
+
+def _missing(shard: Shard) -> MissingShardError:
+    if _is_replaced(shard):
+        return MissingShardError(f"{shard.root} has been rebuilt since it was opened. Call refresh().")
+    return MissingShardError(
+        f"The shard {shard.path} is missing. Restore it or rebuild the index, and check that every worker "
+        "sees the storage under this path."
+    )
+
+
+def _is_replaced(shard: Shard) -> bool:
+    return is_sharded(shard.root) and read_manifest(shard.root)[0].build != shard.build
+
+
+def _open(shard: Shard) -> Index:
+    try:
+        index = Index(shard.path)
+    except FileNotFoundError:
+        raise _missing(shard) from None
+    if (len(index), index.snapshot.generation) != (shard.rows, shard.generation):
+        raise CorruptIndexError(
+            f"The shard {shard.path} has been changed since the build. Restore it, or rebuild the index."
+        )
+    return index
+
+
+def _hold(shard: Shard) -> _Held:
+    if not shard.path.is_dir() and not (shard in _held and _is_replaced(shard)):
+        raise _missing(shard)
+    with _lock:
+        now = time.monotonic()
+        if shard not in _held:
+            for other, held in list(_held.items()):
+                if now - held.last_used > _REPLACED_BUILD_IDLE_SECONDS and not other.path.exists():
+                    del _held[other]
+            index = _open(shard)
+            _held[shard] = _Held(index, Querier(index.snapshot, index.io))
+        _held[shard].last_used = now
+        return _held[shard]
+
+
+def release(build: Path) -> None:
+    """Let go of a build's shards. Tasks under way finish, and a later one opens its shard again."""
+    with _lock:
+        for shard in [shard for shard in _held if shard.build == build]:
+            del _held[shard]
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A shard, as seen by the worker that has opened it."""
+
+    info: Info
+    layout: Layout | None
+    worker: str
+    memory_limit: int
+
+
+def describe(shard: Shard) -> Opened:
+    index = _hold(shard).index
+    return Opened(index.info, index.snapshot.layout, *this_worker())
+
+
+Block = tuple[np.ndarray, np.ndarray]
+"""Some queries, and a radius for each if they need one."""
+
+
+def search(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
+    # The padding is dropped anyway, and k may be as large as all shards together.
+    options = options | {"k": max(1, min(options["k"], shard.rows))}
+    return Answer.of(_hold(shard).index.search(block[0], allow=allow, **options))
+
+
+def search_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
+    return Answer.of(_hold(shard).index.search_radius(*block, allow=allow, **options))
+
+
+def count_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
+    plan = _hold(shard).counter.plan(Request(COUNT), options["where"], allow)
+    return Answer(np.empty(0), np.empty(0, np.int64), plan.count(*block, options["threads"]))
+
+
+def look_up(shard: Shard, method: str, ids: np.ndarray) -> tuple[np.ndarray, Any]:
+    """Where the shard's own are among the ids, and its `get` or `attributes` of them."""
+    index = _hold(shard).index
+    places = np.flatnonzero(index.snapshot.holds(ids))
+    return places, getattr(index, method)(ids[places])
+
+
+def find_keys(shard: Shard, keys: Any) -> np.ndarray:
+    return _hold(shard).index.snapshot.find_keys(keys)
+
+
+@dataclass(frozen=True)
+class ShardedInfo(Info):
+    """Rows, bytes and segments are totals. The height and the sketch are those of the largest shard."""
+
+    shards: int = 1
+
+
+def combine(infos: Sequence[Info]) -> ShardedInfo:
+    largest = ShardedInfo(**vars(max(infos, key=lambda each: each.rows)), shards=len(infos))
+    totals = {name: sum(getattr(each, name) for each in infos) for name in ("rows", "bytes", "segments")}
+    return replace(largest, **totals)
+
+
+def info(path: str | os.PathLike[str]) -> ShardedInfo:
+    """Describe a sharded index, without a cluster."""
+    return combine([_open(shard).info for shard in read_manifest(path)])
+
+
+def verify(path: str | os.PathLike[str]) -> Report:
+    """`engine.verify` for the manifest and every shard, in this process. Damage is reported, never raised."""
+    try:
+        shards = read_manifest(path)
+    except CorruptIndexError as error:
+        return Report([str(error)])
+    problems: list[str] = []
+    for shard in shards:
+        try:
+            _open(shard).close()
+            problems += opening.verify(shard.path).problems
+        except CorruptIndexError as error:
+            problems.append(str(error))
+    return Report(problems)

@@ -1,0 +1,343 @@
+"""One cluster of two worker processes serves every test, so they are in one file."""
+
+import importlib
+import os
+import shutil
+import signal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import engine
+from engine import distributed
+from engine.distributed import repeats, shards
+from engine.distributed.folder import MANIFEST
+from engine.formats import UnusedColumnsWarning
+from engine.pager import files
+
+dask_distributed = pytest.importorskip("distributed")
+da = pytest.importorskip("dask.array")
+
+COUNT = 3000
+RANDOM = np.random.default_rng(0)
+# Small integers, so that many rows tie, within shards and across them.
+ROWS = RANDOM.integers(0, 5, (COUNT, 4)).astype(np.float32)
+QUERIES = RANDOM.integers(0, 5, (150, 4)).astype(np.float64)
+IDS = RANDOM.permutation(COUNT) * 7
+KEYS = [f"{number:05d}" for number in range(COUNT)]
+TABLE = pa.table(
+    {"id": IDS, "name": KEYS, "year": np.arange(COUNT) // 100, "vector": pa.array(list(ROWS))},
+)
+LABELS = {"ids": "id", "keys": "name", "attributes": ["year"]}
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    cluster = dask_distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        processes=True,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        memory_limit=0,
+        local_directory=str(tmp_path_factory.mktemp("dask")),
+    )
+    with cluster, dask_distributed.Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def pair(client, tmp_path_factory):
+    """The same Parquet file, whose row groups straddle the shards, as a sharded and as a single index."""
+    folder = tmp_path_factory.mktemp("pair")
+    pq.write_table(TABLE, folder / "rows.parquet", row_group_size=700)
+    with (
+        distributed.build(
+            folder / "many", folder / "rows.parquet", client=client, shards=3, **LABELS
+        ) as many,
+        engine.build(folder / "one", folder / "rows.parquet", **LABELS) as one,
+    ):
+        yield many, one
+
+
+@pytest.fixture
+def npy(tmp_path):
+    np.save(tmp_path / "rows.npy", ROWS)
+    return tmp_path / "rows.npy"
+
+
+def assert_same(ours, expected):
+    assert type(ours) is type(expected)
+    for name in ("distances", "ids", "counts", "exact", "keys"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(expected, name), strict=True)
+    assert ours.to_arrow().equals(expected.to_arrow())
+
+
+def assert_builds_alike(client, folder, source, plain_source=None, **options):
+    with (
+        distributed.build(folder / "many", source, client=client, shards=3, **options) as many,
+        engine.build(folder / "one", source if plain_source is None else plain_source, **options) as one,
+    ):
+        assert (len(many), many.info.dtype, many.layout) == (len(one), one.info.dtype, one.snapshot.layout)
+        queries = QUERIES[:20, : one.info.dimensions]
+        assert_same(many.search(queries, len(one) + 1), one.search(queries, len(one) + 1))
+        return many
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"where": "year >= 25"}, {"allow": IDS[::400]}, {"where": "year < 0"}], ids=str
+)
+def test_answers_are_those_of_one_index(pair, options):
+    many, one = pair
+    assert_same(many.search(QUERIES, 12, **options), one.search(QUERIES, 12, **options))
+    radii = np.arange(len(QUERIES)) % 3
+    hits = one.search_radius(QUERIES, radii, **options)
+    assert_same(many.search_radius(QUERIES, radii, **options), hits)
+    np.testing.assert_array_equal(many.count_radius(QUERIES, radii, **options), hits.counts)
+
+
+@pytest.mark.parametrize("queries", [QUERIES[0], QUERIES[:0]], ids=["one", "none"])
+def test_small_batches(pair, queries):
+    many, one = pair
+    assert_same(many.search(queries, 30, max_distance=1), one.search(queries, 30, max_distance=1))
+    assert_same(many.search_radius(queries, 1), one.search_radius(queries, 1))
+
+
+def test_blocks_of_queries_keep_their_order(pair, monkeypatch):
+    many, one = pair
+    monkeypatch.setattr("engine.distributed.index._BLOCK_BYTES", 1000)
+    radii = np.linspace(0, 2, len(QUERIES))
+    assert_same(many.search(QUERIES, 3), one.search(QUERIES, 3))
+    assert_same(many.search_radius(QUERIES, radii), one.search_radius(QUERIES, radii))
+
+
+def test_io_is_the_sum_over_shards_which_are_ordinary_indexes(pair):
+    many, _ = pair
+    many.io.reset()
+    io = many.search(QUERIES, 5, strategy="best-first").io
+    parts = [engine.open(path) for path in distributed.shard_paths(many.path)]
+    assert [len(part) for part in parts] == [1000] * 3
+    each = [part.search(QUERIES, 5, strategy="best-first").io for part in parts]
+    np.testing.assert_array_equal(io.pages, sum(part.pages for part in each))
+    np.testing.assert_allclose(io.retrieval_percentage, sum(part.retrieval_percentage for part in each) / 3)
+    assert (many.io.queries, many.io.pages) == (len(QUERIES), io.pages.sum())
+    assert many.search(QUERIES, 1, max_pages=40).io.pages.max() <= 40
+
+
+def test_look_ups_and_info(pair):
+    many, one = pair
+    ids = IDS[[2999, 0, 1500, 0]]
+    np.testing.assert_array_equal(many.get(ids), one.get(ids), strict=True)
+    assert many.attributes(ids).equals(one.attributes(ids))
+    assert many.ids_of(["02999", "00000"]).tolist() == ids[:2].tolist()
+    assert distributed.is_sharded(many.path) and not distributed.is_sharded(one.path)
+    assert distributed.info(many.path) == many.info
+    assert (many.info.rows, many.info.to_dict()["shards"]) == (COUNT, 3)
+    assert distributed.verify(many.path).ok
+
+
+def test_bad_queries_are_named(pair, client):
+    many, one = pair
+    for call, message in [
+        (lambda: many.search([[0, 0, 0, 0], [0, np.nan, 0, 0]]), "row 1"),
+        (lambda: many.search(QUERIES, where="decade = 1"), "decade"),
+        (lambda: many.search(QUERIES, max_pages=2), "one for each shard"),
+        (lambda: many.get([IDS[0], 1]), "id 1"),
+        (lambda: many.ids_of(["nobody"]), "nobody"),
+        (lambda: distributed.open(one.path, client=client), "not a sharded index"),
+        (lambda: distributed.open(many.path, client=5), "needs a cluster"),
+    ]:
+        with pytest.raises(engine.InvalidInputError, match=message):
+            call()
+
+
+def test_workers_keep_shards_open_until_closed(client, tmp_path, npy):
+    def held_shards(path):
+        return {shard.path.name: id(held.index) for shard, held in shards._held.items() if shard.root == path}
+
+    with distributed.build(tmp_path / "many", npy, client=client.scheduler.address) as many:
+        before = client.run(held_shards, many.path)
+        many.search(QUERIES)
+        after = client.run(held_shards, many.path)
+        assert {name for held in before.values() for name in held} == {"shard-00000", "shard-00001"}
+        assert all(before[worker].items() <= after[worker].items() for worker in before)
+    assert not any(client.run(held_shards, many.path).values())
+    with pytest.raises(engine.ClosedIndexError):
+        many.search(QUERIES)
+
+
+def test_matrix_files_with_values_for_labels(client, tmp_path):
+    np.save(tmp_path / "a.npy", ROWS[:1300])
+    np.save(tmp_path / "none.npy", ROWS[:0])
+    np.hstack([np.full((1700, 1), 4, "<i4").view("<f4"), ROWS[1300:]]).tofile(tmp_path / "b.fvecs")
+    paths = [tmp_path / name for name in ("a.npy", "none.npy", "b.fvecs")]
+    assert_builds_alike(client, tmp_path, paths, ids=IDS, keys=KEYS, attributes={"odd": IDS % 2})
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("missing", ["drop", "mean"])
+def test_tables_with_gaps(client, tmp_path, suffix, missing):
+    frame = pd.DataFrame(ROWS.astype(np.float64), columns=list("wxyz"))
+    frame.loc[::17, "x"] = frame.loc[1000:2000, "x"] = np.nan
+    # Only the last row shows that this column is text.
+    frame["code"] = [*map(str, range(COUNT - 1)), "007"]
+    paths = [tmp_path / f"{name}.{suffix}" for name in "ab"]
+    getattr(frame[:1200], f"to_{suffix}")(paths[0], index=False)
+    getattr(frame[1200:][["code", *"zyxw"]], f"to_{suffix}")(paths[1], index=False)
+    many = assert_builds_alike(client, tmp_path, paths, columns="x,y,w", missing=missing, attributes=["code"])
+    dropped = f"Rows dropped for missing values: {frame.x.isna().sum():,}"
+    assert "Coordinates: x, y, w" in many.notes and (dropped in many.notes) == (missing == "drop")
+
+
+def test_dask_array_stays_on_the_workers(client, tmp_path):
+    def only_on_a_worker(block):
+        dask_distributed.get_worker()
+        return block
+
+    array = da.from_array(ROWS, (450, 2)).map_blocks(only_on_a_worker, meta=ROWS[:0])
+    assert_builds_alike(client, tmp_path, array, ROWS, tree="vptree")
+    (build,) = (path for path in (tmp_path / "many").iterdir() if path.name != MANIFEST)
+    assert sorted(os.listdir(build)) == ["shard-00000", "shard-00001", "shard-00002"]
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_fewer_rows_than_shards(client, tmp_path, count):
+    np.save(tmp_path / "rows.npy", ROWS[:count])
+    assert_builds_alike(client, tmp_path, tmp_path / "rows.npy")
+
+
+def test_shards_share_scales(client, tmp_path):
+    rows = ROWS * np.linspace(1, 50, COUNT)[:, None]
+    np.save(tmp_path / "rows.npy", rows)
+    assert_builds_alike(client, tmp_path, tmp_path / "rows.npy", metric="seuclidean")
+    for path in distributed.shard_paths(tmp_path / "many"):
+        np.testing.assert_allclose(engine.open(path).info.scales, rows.std(axis=0), rtol=1e-12)
+
+
+def test_unused_columns_are_told_to_the_client(client, tmp_path):
+    pq.write_table(TABLE[:10], tmp_path / "rows.parquet")
+    with pytest.warns(UnusedColumnsWarning, match="year"):
+        distributed.build(tmp_path / "many", tmp_path / "rows.parquet", client=client).close()
+
+
+def test_failed_builds_name_the_cause_and_publish_nothing(client, tmp_path, npy):
+    bad = ROWS.copy()
+    bad[2500, 1] = np.nan
+    np.save(tmp_path / "bad.npy", bad)
+    before = set(os.listdir(tmp_path))
+    for source, options, message in [
+        (tmp_path / "bad.npy", {"memory": "1MB"}, r"bad\.npy.*row 2500\b"),
+        (npy, {"ids": [*IDS[:-1], IDS[0]]}, f"id {IDS[0]} is given more than once"),
+        (npy, {"keys": [*KEYS[:-1], KEYS[5]]}, "'00005' is given to more than one row"),
+        (npy, {"ids": IDS[1:]}, "2,999 entries"),
+        (npy, {"ids": [*IDS, 1], "missing": "drop"}, "3,001 entries"),
+        (npy, {"metric": "taxi"}, "metric must be"),
+        (ROWS, {}, "Dask array"),
+    ]:
+        with pytest.raises(engine.InvalidInputError, match=message):
+            distributed.build(tmp_path / "many", source, client=client, shards=3, **options)
+        assert set(os.listdir(tmp_path)) == before
+
+
+@pytest.mark.parametrize("last_key", ["c", "a"])
+def test_keys_are_compared_when_hashes_collide(tmp_path, last_key):
+    runs = []
+    for number, key in enumerate(["a", "b", last_key]):
+        engine.build(tmp_path / f"{number}", ROWS[:1], ids=[number], keys=[key]).close()
+        np.save(tmp_path / f"{number}.npy", np.array([[2**64 - 1], [number]], np.uint64))
+        runs.append(repeats.Run("keys", tmp_path / f"{number}.npy", tmp_path / f"{number}"))
+    assert repeats.refuse_repeats(runs, 0, 2) is None
+    if last_key == "a":
+        with pytest.raises(engine.InvalidInputError, match="'a'"):
+            repeats.refuse_repeats(runs, 1, 2)
+    else:
+        assert repeats.refuse_repeats(runs, 1, 2) is None
+
+
+def test_overwrite_is_atomic(client, tmp_path, npy, monkeypatch):
+    path, small = tmp_path / "many", tmp_path / "small.npy"
+    np.save(small, ROWS[:10])
+    old = distributed.build(path, npy, client=client)
+    expected, names = old.search(QUERIES), set(os.listdir(path))
+    for occupied, overwrite in ((path, False), (tmp_path, True), (npy, True)):
+        with pytest.raises(FileExistsError):
+            distributed.build(occupied, small, client=client, overwrite=overwrite)
+
+    def fail_to_publish(source, target):
+        if target.name == MANIFEST:
+            raise OSError("the disk is full")
+        os.replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full"):
+        patch.setattr(files, "rename", fail_to_publish)
+        distributed.build(path, small, client=client, overwrite=True)
+    assert set(os.listdir(path)) == names
+    assert_same(old.search(QUERIES), expected)
+
+    distributed.build(path, small, client=client, overwrite=True).close()
+    assert set(os.listdir(path)) & names == {MANIFEST} and len(os.listdir(path)) == 2
+    client.run(shards.release, path / min(names))
+    with pytest.raises(distributed.MissingShardError, match="refresh"):
+        old.search(QUERIES)
+    old.refresh()
+    assert old.search(QUERIES, 20).counts.tolist() == [10] * len(QUERIES)
+
+
+def test_damage_is_an_error(client, tmp_path, npy):
+    many = distributed.build(tmp_path / "many", npy, client=client)
+    first, second = distributed.shard_paths(many.path)
+    shutil.rmtree(second)
+    for call in (
+        lambda: many.search(QUERIES),
+        lambda: many.count_radius(QUERIES, 1),
+        lambda: distributed.open(many.path, client=client),
+    ):
+        with pytest.raises(distributed.MissingShardError, match="shard-00001"):
+            call()
+    with engine.open(first, writable=True) as shard:
+        shard.delete([0])
+    changed, missing = distributed.verify(many.path).problems
+    assert "has been changed" in changed and "is missing" in missing
+    manifest = many.path / MANIFEST
+    manifest.write_text(manifest.read_text().replace(", [1500, 1]", ""))
+    with pytest.raises(engine.CorruptIndexError, match="checksum"):
+        distributed.open(many.path, client=client)
+
+
+def kill_the_first_worker_to_call(client, module, name, marker):
+    def arm():
+        target = importlib.import_module(module)
+        original = getattr(target, name)
+
+        def die_once(*arguments, **options):
+            setattr(target, name, original)
+            try:
+                marker.touch(exist_ok=False)
+            except FileExistsError:
+                return original(*arguments, **options)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        setattr(target, name, die_once)
+
+    client.wait_for_workers(2, timeout=60)
+    client.run(arm)
+
+
+def test_a_killed_workers_query_runs_again(pair, client, tmp_path):
+    many, one = pair
+    kill_the_first_worker_to_call(client, "engine.distributed.shards", "_hold", tmp_path / "killed")
+    assert_same(many.search(QUERIES, 12), one.search(QUERIES, 12))
+    assert (tmp_path / "killed").exists()
+
+
+def test_a_killed_workers_half_built_shard_is_built_again(client, tmp_path, npy):
+    kill_the_first_worker_to_call(client, "engine.catalog.writing", "open_part", tmp_path / "killed")
+    assert_builds_alike(client, tmp_path, npy, ids=IDS)
+    assert (tmp_path / "killed").exists()
+    assert distributed.verify(tmp_path / "many").ok
+    assert len(list((tmp_path / "many").glob("*/*"))) == 3
+    client.wait_for_workers(2, timeout=60)
