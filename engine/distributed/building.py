@@ -190,7 +190,7 @@ def _survey(
 
     chunks = map(measure, source.chunks())
     text_options = FileOptions("train", reading["header"], reading["separator"], reading["decimal"])
-    counts = [rows for path in paths if (rows := inputs.seekable_rows(path, text_options)) is not None]
+    counts = [count for path in paths if (count := inputs.seekable_rows(path, text_options)) is not None]
     rows: inputs.FilesInPlace | inputs.CopiedRows
     if len(counts) < len(paths):
         rows, notes = inputs.CopiedRows.write(chunks, scratch), source.describe()

@@ -19,6 +19,7 @@ from engine.distributed import merging, shards
 from engine.distributed.cluster import Cluster
 from engine.distributed.folder import Shard, read_manifest
 from engine.distributed.merging import Answer
+from engine.distributed.shards import ShardedInfo
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import read_queries
 from engine.formats.columns import Layout
@@ -55,7 +56,7 @@ class _Version:
     """One build. A query sees only one, whatever another thread refreshes meanwhile."""
 
     shards: list[Shard]
-    info: shards.ShardedInfo
+    info: ShardedInfo
     layout: Layout | None
 
     def checked(self, queries: Any) -> np.ndarray:
@@ -105,7 +106,7 @@ class ShardedIndex:
         return version
 
     @property
-    def info(self) -> shards.ShardedInfo:
+    def info(self) -> ShardedInfo:
         return self._version.info
 
     @property

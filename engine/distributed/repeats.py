@@ -24,7 +24,7 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 @dataclass(frozen=True)
 class Run:
     role: str
-    """ "ids" or "keys"."""
+    """Either ids or keys."""
     path: Path
     shard: Path
 

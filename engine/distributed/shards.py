@@ -139,8 +139,12 @@ class ShardedInfo(Info):
 
 def combine(infos: Sequence[Info]) -> ShardedInfo:
     largest = ShardedInfo(**vars(max(infos, key=lambda each: each.rows)), shards=len(infos))
-    totals = {name: sum(getattr(each, name) for each in infos) for name in ("rows", "bytes", "segments")}
-    return replace(largest, **totals)
+    return replace(
+        largest,
+        rows=sum(each.rows for each in infos),
+        bytes=sum(each.bytes for each in infos),
+        segments=sum(each.segments for each in infos),
+    )
 
 
 def info(path: str | os.PathLike[str]) -> ShardedInfo:
