@@ -85,17 +85,14 @@ class Lookup:
         """Every match, as places in `values` and their records. A value that repeats takes more rounds."""
         entries, trail = self._descend(values)
         self._file.require(trail)
-        places = np.arange(len(values))
-        while True:
-            inside = entries < self._stop
-            places, entries = places[inside], entries[inside]
-            self._file.require(entries // self._fanout)
-            equal = self._entries[entries, 0] == values[places]
-            if not equal.any():
-                return
-            places, entries = places[equal], entries[equal]
-            yield places, self._entries[entries, 1]
-            entries = entries + 1
+        places = (self._entries[entries, 0] == values).nonzero()[0]
+        while len(places):
+            places = places[entries[places] < self._stop]
+            self._file.require(entries[places] // self._fanout)
+            places = places[self._entries[entries[places], 0] == values[places]]
+            if len(places):
+                yield places, self._entries[entries[places], 1]
+            entries += 1
 
     def repeated(self) -> Iterator[IntArray]:
         """The records whose value equals the one before it in the tree."""

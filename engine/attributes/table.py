@@ -199,7 +199,8 @@ class FileTable:
             if column in columns:
                 starts, lengths = self._format.span(records, column)
                 reads.append(self._cover(starts + self._heap_start, lengths))
-                self._file.require(reads[-1][1])
+        if len(reads) > 1:
+            self._file.require(np.concatenate([blocks for _, blocks in reads[1:]]))
         return records, self._format.unpack(records, self._heap, columns), reads
 
     def _cover(self, starts: IntArray, lengths: IntArray) -> tuple[IntArray, IntArray]:

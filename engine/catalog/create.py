@@ -103,7 +103,8 @@ def _build_beside(
     with suppress(FileExistsError):
         files.make_directory(folder)
     try:
-        with WriterLock(folder, timeout):
+        with WriterLock(folder, timeout) as lock:
+            lock.require_in_place()
             published = False
             try:
                 for name in os.listdir(folder):

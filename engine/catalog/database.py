@@ -31,16 +31,18 @@ class Database:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._writable: lmdb.Environment | None = None
+        self._inodes: list[int] = []
 
     @staticmethod
     def of(folder: Path) -> "Database":
-        """The one object for the catalog that is now in this directory."""
-        status = os.stat(f"{folder}/{CATALOG}")
+        """The one object for this directory. It lets go of files that have been replaced."""
+        status = folder.stat()
         with _registry_lock:
-            database = _registry.get((status.st_dev, status.st_ino))
-            if database is None:
-                database = _registry[status.st_dev, status.st_ino] = Database()
-            return database
+            database = _registry.setdefault((status.st_dev, status.st_ino), Database())
+        with database._lock:
+            if database._writable is not None and database._inodes != _inodes(folder):
+                database._close()
+        return database
 
     def read(self, folder: Path) -> dict[bytes, bytes]:
         """Every entry of the latest commit, in order of key."""
@@ -68,10 +70,11 @@ class Database:
 
     def write(self, folder: Path, entries: Mapping[bytes, bytes], *, clear: bool) -> None:
         """Store entries durably, in place of all others if `clear`. Needs the writer's lock and a `read`."""
-        with self._lock, _as_os_error(folder):
+        with self._lock:
             try:
                 if self._writable is None:
                     self._writable = _open(folder, readonly=False, lock=True)
+                    self._inodes = _inodes(folder)
                 # A killed reader would otherwise keep old pages from being reused.
                 self._writable.reader_check()
                 latest = self._writable.info()["last_txnid"]
@@ -83,9 +86,11 @@ class Database:
                         transaction.drop(self._writable.open_db(txn=transaction), delete=False)
                     for key, value in entries.items():
                         transaction.put(key, value)
-            except BaseException:
+            except BaseException as error:
                 # After some failures LMDB refuses all further use of an environment.
                 self._close()
+                if isinstance(error, lmdb.Error):
+                    raise _write_error(folder, error) from error
                 raise
 
     @contextmanager
@@ -107,13 +112,14 @@ class Database:
 
 def create_database(folder: Path, entries: Mapping[bytes, bytes]) -> None:
     """Write and sync a new catalog in a directory that nobody reads."""
-    with (
-        _as_os_error(folder),
-        _open(folder, readonly=False, lock=False) as environment,
-        environment.begin(write=True) as transaction,
-    ):
-        for key, value in entries.items():
-            transaction.put(key, value)
+    try:
+        with (
+            _open(folder, readonly=False, lock=False) as environment,
+            environment.begin(write=True) as transaction,
+        ):
+            transaction.cursor().putmulti(entries.items())
+    except lmdb.Error as error:
+        raise _write_error(folder, error) from error
 
 
 def _open(folder: Path, *, readonly: bool, lock: bool) -> lmdb.Environment:
@@ -139,6 +145,10 @@ def _open(folder: Path, *, readonly: bool, lock: bool) -> lmdb.Environment:
             time.sleep(0.001)
 
 
+def _inodes(folder: Path) -> list[int]:
+    return [path.stat().st_ino for path in (folder / CATALOG, folder / CATALOG_LOCK) if path.exists()]
+
+
 def _structural_problems(path: Path) -> list[str]:
     try:
         return list(lmdb.verify.verify(str(path), subdir=False))
@@ -149,13 +159,9 @@ def _structural_problems(path: Path) -> list[str]:
         return [repr(error)]
 
 
-@contextmanager
-def _as_os_error(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except lmdb.Error as error:
-        code = errno.ENOSPC if isinstance(error, lmdb.DiskError) else errno.EIO
-        raise OSError(code, f"Cannot write the catalog ({error})", str(folder / CATALOG)) from error
+def _write_error(folder: Path, error: lmdb.Error) -> OSError:
+    code = errno.ENOSPC if isinstance(error, lmdb.DiskError) else errno.EIO
+    return OSError(code, f"Cannot write the catalog ({error})", str(folder / CATALOG))
 
 
 _registry: WeakValueDictionary[tuple[int, int], Database] = WeakValueDictionary()

@@ -51,6 +51,23 @@ def require_index(path: Path) -> None:
     raise NotAnIndexError(f"{path} is not an index, or has lost its catalog: it holds no {CATALOG}.")
 
 
+def has_scratch(folder: Path) -> bool:
+    """True from before a write makes its first file until all of its litter is gone."""
+    return os.access(f"{folder}/{SCRATCH}", os.F_OK)
+
+
+def fingerprint(folder: Path) -> tuple[int, int] | None:
+    """Changes if the catalog is replaced by another file. None if that cannot be told.
+
+    It avoids the catalog itself: asking for a file's times makes Linux keep finer ones, which slows
+    the next commit.
+    """
+    try:
+        return os.stat(folder).st_ctime_ns, os.stat(f"{folder}/{CATALOG_LOCK}").st_ino
+    except FileNotFoundError:
+        return None
+
+
 def sweep(folder: Path, keep: Collection[str]) -> None:
     """Remove scratch space and every numbered file but `keep`. Needs the writer's lock."""
     litter = [name for name in os.listdir(folder) if name not in keep and name not in PERMANENT]

@@ -37,16 +37,17 @@ class WriterLock:
         self._descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
         _held.add(self)
         try:
+            waited = False
             while not self._try():
+                waited = True
                 if time.monotonic() >= deadline:
                     raise IndexBusyError(
                         f"Another writer held {self._folder} for over {self._timeout:g} s. "
                         "Try again when it is done, or open the index with a longer timeout."
                     )
                 time.sleep(POLL_SECONDS)
-            # The writer before us may have moved or removed the directory.
-            if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._folder)):
-                raise IndexBusyError(f"Another writer replaced {self._folder} meanwhile. Try again.")
+            if waited:
+                self.require_in_place()
         except BaseException:
             self._close()
             raise
@@ -59,6 +60,11 @@ class WriterLock:
             # Closing alone would leave it locked while a child that is just starting has the descriptor.
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
             self._close()
+
+    def require_in_place(self) -> None:
+        """Raise if the writer before us moved or removed the directory."""
+        if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._folder)):
+            raise IndexBusyError(f"Another writer replaced {self._folder} meanwhile. Try again.")
 
     def _try(self) -> bool:
         try:

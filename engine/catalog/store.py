@@ -16,9 +16,10 @@ from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.commits import Commit, is_latest, read_commit
 from engine.catalog.database import Database
 from engine.catalog.draft import Draft
-from engine.catalog.folder import sweep
+from engine.catalog.folder import fingerprint, has_scratch, require_index, sweep
 from engine.catalog.intake import Mode
 from engine.catalog.locking import WriterLock
+from engine.catalog.manifest import Summary
 from engine.catalog.part import OnDamage
 from engine.catalog.snapshot import Snapshot
 from engine.errors import ClosedIndexError, EngineError, InvalidInputError, ReadOnlyIndexError
@@ -72,6 +73,8 @@ class Store:
         """Keeps a slow refresh from replacing a later commit, or reopening a closed handle."""
         self._draft: Draft | None = None
         self._database: Database | None = None
+        self._swept_at: Summary | None = None
+        self._seen: tuple[int, int] | None = None
         _stores.add(self)
 
     @property
@@ -145,7 +148,9 @@ class Store:
             return
         with WriterLock(self.path, self._timeout) as lock:
             database, base = self._catch_up()
-            sweep(self.path, base.snapshot.file_names)
+            # With no commit since our last, litter can only come from a write that began with scratch space.
+            if base.summary is not self._swept_at or has_scratch(self.path):
+                sweep(self.path, base.snapshot.file_names)
             draft = Draft(base, self._options)
             try:
                 self._draft = draft
@@ -163,13 +168,15 @@ class Store:
 
     def _catch_up(self) -> tuple[Database, Commit]:
         """The latest commit, for the holder of the writer's lock."""
-        commit = self._commit
-        with suppress(FileNotFoundError):
-            database = self._database = Database.of(self.path)
-            if commit is not None and is_latest(database, commit):
-                return database, commit
-        commit = self._refresh()
-        return Database.of(self.path), commit
+        commit, database, seen = self._commit, self._database, fingerprint(self.path)
+        if commit and database and seen and seen == self._seen and is_latest(database, commit):
+            return database, commit
+        require_index(self.path)
+        database = Database.of(self.path)
+        if commit is None or not is_latest(database, commit):
+            commit = self._refresh()
+        self._database, self._seen = database, seen
+        return database, commit
 
     def _publish(self, draft: Draft, database: Database, base: Commit) -> None:
         with self._commit_lock:
@@ -177,9 +184,11 @@ class Store:
                 raise self._closed()
             commit = self._commit = draft.commit(database)
         if draft.made_files or commit.manifest is not base.manifest:
-            # The commit stands. Whatever is left behind, the next write removes.
-            with suppress(OSError):
+            try:
                 sweep(self.path, commit.snapshot.file_names)
+            except OSError:
+                return  # The commit stands, and the next write tries again.
+        self._swept_at = commit.summary
 
     def _recover(self) -> None:
         """A commit that raised may have taken effect, so only the catalog can say which files are litter."""

@@ -176,3 +176,14 @@ def test_a_read_only_folder(line, path, monkeypatch):
         engine.open(copy, writable=True)
     assert sorted(os.listdir(copy)) == names
     copy.chmod(0o755)
+
+
+def test_a_writer_notices_files_that_were_replaced_by_hand(line, path):
+    for victim, name in enumerate(["catalog.mdb", "catalog.mdb-lock"]):
+        line.delete([50 + victim])
+        line.delete([60 + victim])
+        os.replace(shutil.copy(path / name, path.with_name("copy")), path / name)
+        line.delete([victim])
+        with in_child(lambda victim=victim: engine.open(path, writable=True).delete([70 + victim])):
+            pass
+        assert len(engine.open(path)) == 96 - 4 * victim
