@@ -85,7 +85,9 @@ class Job:
 
     def share(self, value: Any) -> Future:
         """Send a value once, for several tasks."""
-        return self.submit(_itself, value)
+        # First in line, or other workers would idle while it waits behind a search.
+        self.futures.append(self._client.submit(_itself, value, pure=False, priority=1))
+        return self.futures[-1]
 
     def compute(self, delayed: Sequence[Any]) -> list[Future]:
         futures = list(self._client.compute(list(delayed)))

@@ -13,8 +13,9 @@ import pytest
 
 import engine
 from engine import distributed
+from engine.catalog.folder import staging
 from engine.distributed import repeats, shards
-from engine.distributed.folder import MANIFEST
+from engine.distributed.folder import MANIFEST, read_manifest
 from engine.formats import UnusedColumnsWarning
 from engine.pager import files
 
@@ -278,13 +279,41 @@ def test_overwrite_is_atomic(client, tmp_path, npy, monkeypatch):
     assert set(os.listdir(path)) == names
     assert_same(old.search(QUERIES), expected)
 
+    # This process stands in for a worker that holds an old shard.
+    shard = read_manifest(path)[0]
+    shards.look_up(shard, "get", np.array([700]))
     distributed.build(path, small, client=client, overwrite=True).close()
+    np.testing.assert_array_equal(shards.look_up(shard, "get", np.array([700]))[1], ROWS[[700]])
+    shards.release(shard.build)
     assert set(os.listdir(path)) & names == {MANIFEST} and len(os.listdir(path)) == 2
     client.run(shards.release, path / min(names))
     with pytest.raises(distributed.MissingShardError, match="refresh"):
         old.search(QUERIES)
     old.refresh()
     assert old.search(QUERIES, 20).counts.tolist() == [10] * len(QUERIES)
+
+
+def test_the_next_build_removes_what_a_killed_one_left(client, tmp_path, npy):
+    path = tmp_path / "many"
+    for folder in (staging(path), path):
+        litter = folder / f"build-{'0' * 16}"
+        (litter / "scratch").mkdir(parents=True)
+        distributed.build(path, npy, client=client, overwrite=True).close()
+        assert sorted(os.listdir(tmp_path)) == ["many", npy.name]
+        assert len(os.listdir(path)) == 2 and not litter.exists()
+
+
+def test_a_low_memory_limit_is_warned_of(pair, client):
+    def set_limit(limit, dask_worker):
+        dask_worker.memory_manager.memory_limit = limit
+
+    # Workers that started without a limit run no monitor, so this kills none.
+    client.run(set_limit, 1000)
+    try:
+        with pytest.warns(RuntimeWarning, match="--memory-limit 0"):
+            distributed.open(pair[0].path, client=client).close()
+    finally:
+        client.run(set_limit, 0)
 
 
 def test_damage_is_an_error(client, tmp_path, npy):
