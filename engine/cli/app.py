@@ -1,0 +1,128 @@
+"""The list of commands, and how a run ends."""
+
+import os
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Annotated
+
+import typer
+
+import engine
+from engine.cli import changing, demo, inspecting, pairs, querying
+from engine.cli.terminal import say
+
+FAILED = 1
+SIGNALLED = 128
+"""Plus the signal's number, as shells report it."""
+
+# The engine words its advice for Python.
+_ADVICE = {
+    r"Ask to overwrite it": "Add --overwrite",
+    r"cast the rows first with \.astype\('(\w+)'\)": r"add --dtype \1",
+    r"Use upsert with keys= alone": "Use --upsert, with keys and no ids,",
+    r"Use upsert": "Use --upsert",
+    r"upsert needs ids= or keys=": "--upsert needs --id-column or --key-column",
+    r"(?<=with )columns= \(--columns\)": "--columns",
+    r"ids=, keys= or attributes= \((--[^)]*)\)": r"\1",
+    r"(?<=uild it with )keys=": "--key-column",
+    r"(?<=uild it with )attributes=": "--attributes",
+    r"missing='drop' or 'mean' \(--missing\)": "--missing drop or --missing mean",
+    r"scales=other\.info\.scales": "--scales, as `info --json` gives them for the other",
+}
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+
+_PANELS = {
+    "Start": (demo.demo, changing.build, demo.warmup),
+    "Search": (querying.query, pairs.join, pairs.graph, querying.explain),
+    "Change": (changing.add, changing.delete, changing.compact),
+    "Inspect": (inspecting.info, inspecting.verify, inspecting.export),
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Exact nearest-neighbour and radius search on data larger than memory."""
+    if version:
+        print(f"nearpage {engine.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
+    with _unwinding_on_signals() as received, warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: say(f"nearpage: warning: {message}")
+        try:
+            status = _run(arguments)
+        except BaseException:
+            # A library that is interrupted may raise an error of its own instead.
+            if not received:
+                raise
+        _drop_unwritable_output()
+        return SIGNALLED + received[0] if received else status
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    command = typer.main.get_command(app)
+    try:
+        status: int = command.main(arguments, "nearpage", standalone_mode=False) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        return FAILED
+    except typer.TyperException as error:
+        complaint, status = error.format_message(), error.exit_code
+    except engine.EngineError as error:
+        complaint, status = _in_options(str(error)), FAILED
+    except OSError as error:
+        named = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+        complaint, status = named or _in_options(str(error)), FAILED
+    except MemoryError:
+        complaint, status = "Out of memory. Lower --memory, -k or --radius.", FAILED
+    say(f"nearpage: {' '.join(complaint.splitlines())}")
+    return status
+
+
+def _in_options(message: str) -> str:
+    for phrase, replacement in _ADVICE.items():
+        message = re.sub(phrase, replacement, message)
+    return message
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[list[int]]:
+    """Make Ctrl-C and `kill` unwind the stack, which removes temporary files. Yields those received."""
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    heeded = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) != signal.SIG_IGN]
+    before = {each: signal.signal(each, unwind) for each in heeded}
+    try:
+        yield received
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes again as it exits, and would print a traceback about a closed pipe or a full disk."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

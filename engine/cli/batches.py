@@ -1,0 +1,106 @@
+"""Runs a stream of queries in batches whose hits fit in memory, and adds up what they read."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from engine.cli.terminal import byte_size, counted, duration
+from engine.errors import ResultTooLargeError
+from engine.formats import Source
+from engine.metrics import check_rows
+from engine.results import RadiusResult, SearchResult
+from engine.search.report import TotalIO
+
+HITS_AT_ONCE = 1 << 20
+_FIRST_RADIUS_BATCH = 16
+_PAGE_KINDS = ("node", "sketch", "leaf", "other")
+
+Result = SearchResult | RadiusResult
+
+
+class Batches:
+    """One pass of `search` over some queries.
+
+    Parameters
+    ----------
+    k
+        The most hits that a query can have, or None if only searching will tell.
+    device
+        The counter to ask for bytes read from the device, if the searches run in this process.
+    """
+
+    def __init__(
+        self, search: Callable[[Any], Result], metric: str, k: int | None, device: TotalIO | None
+    ) -> None:
+        self._search, self._metric, self._k, self._device = search, metric, k, device
+        self._size = max(1, HITS_AT_ONCE // k) if k else _FIRST_RADIUS_BATCH
+        self.queries = self._hits = self._unproven = self._disk_accesses = 0
+        self._seconds = self._percentages = 0.0
+        self._pages = dict.fromkeys(_PAGE_KINDS, 0)
+        self._device_bytes: int | None = None
+
+    def tables(self, source: Source, prepare: Callable[[np.ndarray], None]) -> Iterator[pa.Table]:
+        """The hits, with queries numbered as in the input. `prepare` gets the first query, untimed."""
+        for chunk in source.chunks():
+            # Checked here, since a search would count rows from the start of its batch.
+            check_rows(chunk.vectors, self._metric, chunk.row_numbers)
+            if len(chunk.vectors) and not self.queries:
+                prepare(chunk.vectors[:1])
+            start = 0
+            while True:
+                result = self._next(chunk.vectors[start:])
+                numbers = chunk.row_numbers[start : start + len(result.counts)]
+                yield result.to_arrow().set_column(0, "query", pa.array(np.repeat(numbers, result.counts)))
+                start += len(numbers)
+                if start == len(chunk.vectors):
+                    break
+
+    def _next(self, rows: np.ndarray) -> Result:
+        """Search as many of the rows as make a batch."""
+        while True:
+            batch = rows[: self._size]
+            if self._device:
+                self._device.reset()
+            started = time.perf_counter()
+            try:
+                result = self._search(batch)
+            except ResultTooLargeError:
+                if len(batch) <= 1:
+                    raise
+                self._size = max(1, len(batch) // 8)
+                continue
+            self._seconds += time.perf_counter() - started
+            self._count(result)
+            if self._k is None and len(batch):
+                self._size = max(1, min(4 * self._size, len(batch) * HITS_AT_ONCE // (len(result.ids) + 1)))
+            return result
+
+    def _count(self, result: Result) -> None:
+        if self._device and (read := self._device.device_bytes) is not None:
+            self._device_bytes = (self._device_bytes or 0) + read
+        self.queries += len(result.counts)
+        self._hits += int(result.counts.sum())
+        self._unproven += int((~result.exact).sum())
+        self._disk_accesses += result.io.disk_accesses
+        self._percentages += float(result.io.retrieval_percentage.sum())
+        for kind in _PAGE_KINDS:
+            self._pages[kind] += int(getattr(result.io, f"{kind}_pages").sum())
+
+    def summary(self) -> Iterator[str]:
+        proof = f"{self._unproven:,} not proven exact" if self._unproven else "exact"
+        queries = counted(self.queries, "query", "queries")
+        yield f"{queries}, {counted(self._hits, 'hit')}, {proof}, in {duration(self._seconds)}"
+        if not self.queries:
+            return
+        kinds = ", ".join(f"{pages / self.queries:,.1f} {kind}" for kind, pages in self._pages.items())
+        yield (
+            f"Per query: {sum(self._pages.values()) / self.queries:,.1f} pages ({kinds}), "
+            f"{self._percentages / self.queries:.3g}% of rows retrieved"
+        )
+        device = (
+            "" if self._device_bytes is None else f", {byte_size(self._device_bytes)} read from the device"
+        )
+        yield f"In all: {counted(self._disk_accesses, 'disk access', 'disk accesses')}{device}"

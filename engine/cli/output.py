@@ -1,0 +1,118 @@
+"""Where results go: to a file, down a pipe as CSV, or onto a terminal as a table."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, cast
+
+from engine.cli.options import UsageError
+from engine.cli.terminal import counted, print_table, printable, say
+from engine.progress import Report, reporting
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+ROWS_SHOWN = 200
+
+
+class _Screen(io.RawIOBase):
+    """Standard output as a binary file that lets no escape code through."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        sys.stdout.write(printable(self._decoder.decode(bytes(data)), keep="\n\t"))
+        return len(data)
+
+
+def is_standard_output(output: Path | None) -> bool:
+    return output is None or str(output) == "-"
+
+
+def is_on_screen(output: Path | None) -> bool:
+    return is_standard_output(output) and sys.stdout.isatty()
+
+
+def destination(output: Path | None, format: str | None) -> Path | IO[bytes] | None:
+    """What the writers in `engine.formats.output` take."""
+    if not is_on_screen(output):
+        return None if is_standard_output(output) else output
+    if format not in (None, "csv", "tsv", "jsonl"):
+        raise UsageError(f"A terminal shows csv, tsv or jsonl, not {format}. Write a file with --output.")
+    return cast(IO[bytes], _Screen())
+
+
+def progress_bars(output: Path | None, format: str | None) -> AbstractContextManager[Report | None]:
+    """No bars while rows stream onto the same screen. A table is only drawn at the end."""
+    return reporting(format is None or not is_on_screen(output))
+
+
+def has_row_per_query(output: Path | None, format: str | None) -> bool:
+    """Whether the format needs the number of queries beforehand, and their hits in order."""
+    return (format or (output.suffix[1:].lower() if output else "")) in ("npz", "ivecs", "gt", "bin")
+
+
+@contextmanager
+def result_writer(
+    output: Path | None, format: str | None, k: int | None = None, queries: int | None = None
+) -> Iterator[Callable[[pa.Table], None]]:
+    """Yields a function that takes the result a table at a time. The arguments are `open_results`'s."""
+    from engine.formats.output import open_results
+
+    if format is None and is_on_screen(output):
+        preview = _Preview()
+        yield preview.write
+        preview.show()
+    else:
+        with open_results(destination(output, format), format=format, k=k, queries=queries) as writer:
+            yield lambda table: writer.write(_with_distinct_names(table))
+
+
+def _with_distinct_names(table: pa.Table) -> pa.Table:
+    """An attribute called `rank`, say, becomes `rank_`."""
+    names: dict[str, None] = {}
+    for name in table.column_names:
+        while name in names:
+            name += "_"
+        names[name] = None
+    return table.rename_columns(list(names))
+
+
+class _Preview:
+    """The first rows of a result, for a terminal."""
+
+    def __init__(self) -> None:
+        self._tables: list[pa.Table] = []
+        self._rows = 0
+
+    def write(self, table: pa.Table) -> None:
+        if self._rows < ROWS_SHOWN:
+            self._tables.append(table.slice(0, ROWS_SHOWN - self._rows))
+        self._rows += len(table)
+
+    def show(self) -> None:
+        import pyarrow as pa
+
+        from engine.formats.columns import is_number
+
+        if not self._rows:
+            return
+        table = pa.concat_tables(self._tables)
+        cells = ([_cell(value) for value in column.to_pylist()] for column in table.columns)
+        numeric = [number for number, field in enumerate(table.schema) if is_number(field.type)]
+        print_table(table.column_names, zip(*cells, strict=True), right=numeric)
+        if self._rows > len(table):
+            say(f"{counted(self._rows - len(table), 'more row')} not shown. --output FILE writes all.")
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,113 @@
+"""Commands whose queries are an index's own rows: join and graph."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import engine
+from engine.cli import options as shared
+from engine.cli.opening import open_index
+from engine.cli.output import has_row_per_query, progress_bars, result_writer
+from engine.cli.querying import DEFAULT_K
+from engine.cli.terminal import counted, duration, say
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
+
+    from engine.index import Index
+
+EDGES_SORTED = 1 << 22
+"""A graph with more edges is written as it is found, unless its order is asked for."""
+
+
+def _with_keys(table: pa.Table, name: str, index: Index, ids: np.ndarray) -> pa.Table:
+    snapshot = index.snapshot
+    return table.append_column(name, snapshot.columns(ids).column(0)) if snapshot.has_keys else table
+
+
+def _summary(found: str, started: float, pages: int, rows: int) -> str:
+    seconds = time.perf_counter() - started
+    return f"{found} in {duration(seconds)}; {pages / max(rows, 1):,.1f} pages for each row"
+
+
+def join(
+    index: shared.IndexPath,
+    radius: Annotated[float, Option(metavar="R", help="The greatest distance within a pair.")],
+    other: Annotated[
+        Path | None,
+        Argument(metavar="OTHER", help="A second index. Without it, each pair of rows comes once."),
+    ] = None,
+    threads: shared.Threads = None,
+    output: shared.Output = None,
+    format: shared.Format = None,
+) -> None:
+    """Find all pairs of rows within a radius, in one index or across two."""
+    import numpy as np
+    import pyarrow as pa
+
+    with ExitStack() as stack:
+        left = stack.enter_context(open_index(index))
+        right = stack.enter_context(open_index(other)) if other else left
+
+        def table_of(lefts: np.ndarray, rights: np.ndarray, distances: np.ndarray) -> pa.Table:
+            table = pa.table({"left": lefts, "right": rights, "distance": distances})
+            return _with_keys(_with_keys(table, "left_key", left, lefts), "right_key", right, rights)
+
+        started, count = time.perf_counter(), 0
+        found = left.join(radius, right if other else None, threads=threads)
+        with result_writer(output, format) as write, progress_bars(output, format) as report:
+            # An empty table first, so that a join without pairs still has its columns.
+            write(table_of(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)))
+            for pairs in found:
+                write(table_of(*pairs))
+                count += len(pairs[0])
+                if report:
+                    report("joining", min(right.io.queries, len(left)), len(left))
+        say(_summary(counted(count, "pair"), started, right.io.pages, len(left)))
+
+
+def graph(
+    index: shared.IndexPath,
+    k: shared.K = None,
+    in_order: Annotated[
+        bool, Option("--sorted", help="In order of id at any size, which holds the graph in memory.")
+    ] = False,
+    threads: shared.Threads = None,
+    output: shared.Output = None,
+    format: shared.Format = None,
+) -> None:
+    """Find the k nearest other rows of every row."""
+    k = k or DEFAULT_K
+    with open_index(index) as opened:
+        started, rows, done, edges = time.perf_counter(), len(opened), 0, 0
+        most_hits = max(1, min(k, rows - 1))
+        # A row for each query only makes sense where ids are row numbers.
+        queries = rows if has_row_per_query(output, format) and _ids_count_up(opened) else None
+        with result_writer(output, format, k, queries) as write, progress_bars(output, format) as report:
+            if report:
+                report("searching", 0, rows)
+            pieces: Iterable[engine.GraphResult]
+            if in_order or queries or rows * most_hits <= EDGES_SORTED:
+                pieces = [opened.knn_graph(most_hits, threads=threads)]
+            else:
+                pieces = opened.knn_graph_chunks(most_hits, threads=threads)
+            for piece in pieces:
+                table = piece.to_arrow()
+                write(_with_keys(table, "query_key", opened, piece.query_ids.repeat(piece.counts)))
+                done, edges = done + len(piece.query_ids), edges + len(table)
+                if report:
+                    report("searching", done, rows)
+        say(_summary(f"{counted(edges, 'edge')} from {counted(rows, 'row')}", started, opened.io.pages, rows))
+
+
+def _ids_count_up(index: Index) -> bool:
+    import numpy as np
+
+    return bool(index.snapshot.holds(np.arange(len(index))).all())

@@ -1,0 +1,184 @@
+"""Pictures of an index and of one query's work. They need the `plot` extra."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from engine.catalog import Part, masks
+from engine.errors import InvalidInputError
+from engine.extras import import_extra
+from engine.pager.nodes import END, LINK, START, UNUSED
+from engine.segment import Segment
+from engine.segment.grow import entries_of
+from engine.segment.layout import PADDING_ID
+from engine.settings import Settings
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from engine.index import Index
+    from engine.info import Explanation
+
+FORMATS = (".png", ".svg", ".pdf")
+
+_INK, _PALE = "#1f5fa8", "#e3e7ec"
+_STRIPES = 500
+_MOST_SAMPLED, _MOST_SAMPLED_VALUES = 5000, 4_000_000
+
+
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Write a figure in the format that the path's suffix names."""
+    if Path(path).suffix.lower() not in FORMATS:
+        raise InvalidInputError(f"Cannot draw {path}: its name must end in one of {', '.join(FORMATS)}.")
+    figure.savefig(path)
+
+
+def _panels(widths: list[float], height: float) -> tuple[Figure, Any]:
+    figure = import_extra("matplotlib.figure", "plot").Figure(
+        (sum(widths), height), 100, layout="constrained"
+    )
+    panels = figure.subplots(1, len(widths), width_ratios=widths)
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def draw_explanation(explanation: Explanation) -> Figure:
+    """The rows left by each level of the cascade, beside the pages that it read. See `Index.explain`."""
+    figure, (funnel, strips) = _panels([4.5, 5.5], 3.2)
+    # Ids are only looked up: they remove no rows.
+    levels = [level for level in explanation.levels if level.name != "ids"]
+    left = [explanation.rows, *(level.rows_left for level in levels)]
+    labels = [f"{explanation.rows:,}", *(f"{each.rows_left:,}  (−{each.rows_removed:,})" for each in levels)]
+    bars = funnel.barh(["all rows", *(level.name for level in levels)], left, 0.6, color=_INK)
+    funnel.bar_label(bars, labels, padding=4, fontsize=9)
+    funnel.set_xscale("symlog", linthresh=1, linscale=0.3)
+    funnel.set(xlim=(0, max(explanation.rows, 10) ** 1.7), title="Rows left (and removed)", xticks=[])
+    funnel.set_xlabel("logarithmic scale")
+    funnel.minorticks_off()
+    funnel.invert_yaxis()
+
+    levels = [level for level in explanation.levels if level.pages_stored]
+    for place, level in enumerate(levels):
+        stripes = touched_stripes(explanation, level.name, _STRIPES)
+        width = 100 / len(stripes)
+        strips.barh(place, 100, 0.6, color=_PALE)
+        spans = [(stripe * width, width) for stripe in np.flatnonzero(stripes)]
+        strips.broken_barh(spans, (place - 0.3, 0.6), color=_INK, linewidth=0.4)
+    names = [f"{level.name}\n{level.pages_read:,} of {level.pages_stored:,}" for level in levels]
+    strips.set_yticks(range(len(levels)), names)
+    strips.set(xlim=(0, 100), title="Pages read", xlabel="place among the pages of that kind (%)")
+    strips.invert_yaxis()
+    return figure
+
+
+def touched_stripes(explanation: Explanation, region: str, most: int) -> np.ndarray:
+    """The pages read in each of at most `most` equal stripes of a region, one segment after another."""
+    places, total = [], 0
+    for regions, touched in explanation.segments:
+        pages = regions[region]
+        places.append(touched[(touched >= pages.start) & (touched < pages.stop)] - pages.start + total)
+        total += len(pages)
+    stripes = min(total, most)
+    return np.bincount(np.concatenate(places).astype(np.int64) * stripes // total, minlength=stripes)
+
+
+def draw_index(index: Index) -> Figure:
+    """The top-level clusters of the largest segment, and how full the pages of all segments are."""
+    snapshot = index.snapshot
+    if not snapshot.stored:
+        raise InvalidInputError("There is no tree to draw: the index is empty, or needs compact to get one.")
+    figure, (scatter, sizes, fullness) = _panels([4.2, 2.6, 3.7], 3.8)
+    part = max(snapshot.stored, key=lambda each: each.rows)
+    starts, ends = top_level_clusters(part.segment)
+    palette = import_extra("matplotlib", "plot").colormaps["tab20"].colors
+    colours = np.array(palette[0::2] + palette[1::2])
+
+    positions = _sampled_positions(part, snapshot.settings.dimensions)
+    points, (across, up) = _flattened(part.segment.rows_at(positions), snapshot.settings)
+    clusters = np.searchsorted(starts, positions, "right") - 1
+    scatter.scatter(*points.T, s=4, c=colours[clusters], linewidths=0)
+    scatter.set(
+        title=f"Top level ({snapshot.clustering}): {len(points):,} rows drawn", xlabel=across, ylabel=up
+    )
+
+    sizes.bar(range(1, len(starts) + 1), ends - starts, color=colours[: len(starts)])
+    sizes.set(title="Rows in each cluster", xlabel="cluster", xticks=sorted({1, len(starts)}))
+
+    use = page_use(index)
+    names = [f"{kind}\n{pages:,} pages" for kind, (pages, _) in use.items()]
+    shares = [100 * share for _, share in use.values()]
+    fullness.barh(names, 100, 0.6, color=_PALE)
+    fullness.bar_label(fullness.barh(names, shares, 0.6, color=_INK), fmt="%.0f%%", padding=3)
+    fullness.set(
+        xlim=(0, 120), xticks=[0, 50, 100], title="How full the pages are", xlabel="bytes in use (%)"
+    )
+    fullness.invert_yaxis()
+    return figure
+
+
+def top_level_clusters(segment: Segment) -> tuple[np.ndarray, np.ndarray]:
+    """Where each entry of the root starts and ends, in tree order."""
+    root = entries_of(segment.nodes()[segment.header.root][None])[0]
+    used = root[root[:, LINK] != UNUSED]
+    used = used[np.argsort(used[:, START])]
+    return used[:, START], used[:, END]
+
+
+def page_use(index: Index) -> dict[str, tuple[int, float]]:
+    """For each kind of page: how many there are, and the share of their bytes in use by what is live."""
+    totals: dict[str, np.ndarray] = {}
+    for part in index.snapshot.stored:
+        shape, nodes = part.segment.header.shape, part.segment.nodes()
+        used = {
+            "nodes": nodes.nbytes * np.mean(entries_of(nodes)[..., LINK] != UNUSED),
+            "sketches": part.rows * shape.run_bytes / shape.run_rows,
+            "fine sketches": part.rows * shape.fine_bytes,
+            "leaves": part.rows * shape.row_bytes,
+            "ids": part.rows * 8,
+        }
+        at = part.segment.regions
+        pages = {
+            "nodes": at.checksums - at.nodes,
+            "sketches": at.fine - at.sketches,
+            "fine sketches": at.leaves - at.fine,
+            "leaves": at.ids - at.leaves,
+            "ids": at.lookup - at.ids,
+        }
+        for kind in filter(pages.__getitem__, pages):
+            totals[kind] = totals.get(kind, 0) + np.array([pages[kind], used[kind]])
+    block_size = index.snapshot.settings.block_size
+    return {kind: (int(count), size / count / block_size) for kind, (count, size) in totals.items()}
+
+
+def _sampled_positions(part: Part, dimensions: int) -> np.ndarray:
+    """Of live rows, shuffled so that no cluster is painted over another."""
+    segment = part.segment
+    count = min(segment.positions, _MOST_SAMPLED, _MOST_SAMPLED_VALUES // dimensions)
+    positions = np.random.default_rng(0).choice(segment.positions, count, replace=False)
+    is_live = (
+        segment.ids_at(positions) != PADDING_ID if part.live is None else masks.contains(part.live, positions)
+    )
+    live: np.ndarray = positions[is_live]
+    return live
+
+
+def _flattened(rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, tuple[str, str]]:
+    """Rows as points on a plane, as their metric sees them, and the names of its axes."""
+    points = (np.unpackbits(rows, axis=1) if settings.metric == "hamming" else rows).astype(np.float64)
+    if settings.metric == "haversine":
+        return points[:, ::-1], ("longitude", "latitude")
+    if points.shape[1] == 1:
+        return np.column_stack([points, np.arange(len(points))]), ("coordinate 1", "place in the sample")
+    if points.shape[1] == 2 or len(points) < 2:
+        return points[:, :2], ("coordinate 1", "coordinate 2")
+    from sklearn.preprocessing import normalize
+    from sklearn.utils.extmath import randomized_svd
+
+    points = normalize(points) if settings.metric == "cosine" else points / (settings.scales or 1.0)
+    directions, lengths, _ = randomized_svd(points - points.mean(axis=0), 2, random_state=0)
+    return directions * lengths, ("first principal axis", "second principal axis")

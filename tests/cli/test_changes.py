@@ -1,0 +1,87 @@
+import gzip
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import engine
+
+
+def test_build_reads_a_published_table_and_says_how(run):
+    Path("tao.dat.gz").write_bytes(gzip.compress(b"1 80 3 . 26.1\n2 80 4 7.5 25.0\n3 81 5 8.5 24.5\n"))
+    done = run("build tao.dat.gz tao.idx --columns 2,4-5 --missing drop --metric seuclidean")
+    assert "Coordinates: 2, 4, 5\nUnused: 1, 3\nRows dropped for missing values: 1\n" in done.err
+    assert done.out == ""
+    assert run("query tao.idx tao.dat.gz -k 1 --missing drop").column("id") == [1, 2]
+
+
+def test_build_passes_on_its_settings(run, points):
+    run(
+        "build points.npy points.npy x.idx --tree vptree --clustering none --metric seuclidean "
+        "--scales 1,2,3 --dtype uint8 --block-size 1KiB --no-sketches --memory 8MB"
+    )
+    expected = {"rows": 4000, "tree": "vptree", "clustering": "none", "scales": [1, 2, 3], "dtype": "uint8"}
+    expected |= {"block_size": 1024, "sketches": False}
+    assert json.loads(run("info x.idx --json").out).items() >= expected.items()
+    run("build points.npy x.idx --overwrite")
+    assert re.search(r"rows +2,000", run("info x.idx").out)
+
+
+def test_text_options_settle_a_doubt(run):
+    Path("rows.txt").write_text("10\t20\n1,500\t2\n")
+    run(r"build rows.txt rows.idx --header --separator '\t' --decimal ,")
+    assert run("export rows.idx").out == "id,10,20\n0,1.5,2\n"
+
+
+def test_unused_columns_are_named_once(run):
+    pq.write_table(pa.table({"vector": [[1.0, 2.0]], "note": ["a"]}), "rows.parquet")
+    assert run("build rows.parquet rows.idx").err.count("note") == 1
+
+
+def test_add_upsert_delete_and_compact(run, table):
+    Path("more.csv").write_text("year,z,y,x,name\n1,3,2,1,0007\n2,0.5,0,0,new\n")
+    assert "--upsert" in run("add table.idx more.csv", 1).err
+    assert "Added 1 row and replaced 1" in run("add table.idx more.csv --upsert").err
+    assert run("query table.idx --vector 1,2,3 --where 'year < 3'").column("id") == [7, 2000]
+
+    Path("keys.txt").write_bytes(b"\xef\xbb\xbf0003\r\n\r\n0004\r\nabsent\r\n")
+    assert "Deleted 2 rows (1 not found)" in run("delete table.idx --keys-file keys.txt").err
+    run("delete table.idx --ids 0,1 --ids 2")
+    run("delete table.idx --key new")
+    run("delete table.idx --where 'year > 1998'")
+    compacted = json.loads(run("compact table.idx --json").out)
+    assert compacted["deleted_rows"] == 0 < compacted["before"]["deleted_rows"]
+    assert sorted(run("export table.idx").column("id")) == [row for row in range(5, 2000) if row % 20 <= 18]
+
+
+def test_add_rounds_only_on_request(run, plain):
+    Path("more.csv").write_text("0.1,0.2,0.3\n")
+    assert "--dtype float32" in run("add plain.idx more.csv", 1).err
+    assert "Added 1 row (id 2000)" in run("add plain.idx more.csv --dtype float32").err
+
+
+def test_export_says_what_the_format_left_out(run, table, points):
+    assert "keys, attributes" in run("export table.idx rows.npy").err
+    assert (np.load("rows.npy") == points).all()
+
+
+def test_damage_is_reported_and_the_rest_is_saved(run, plain, points):
+    assert json.loads(run("verify plain.idx --json").out) == {"ok": True, "problems": []}
+    with engine.open("plain.idx") as index:
+        segment, info = index.snapshot.stored[0].segment, index.info
+        path, page = segment.path, segment.regions.leaves
+    content = bytearray(path.read_bytes())
+    content[page * info.block_size] ^= 1
+    path.unlink()
+    path.write_bytes(content)
+
+    assert f"page {page}" in run("verify plain.idx", 1).out
+    assert "--salvage" in run("export plain.idx rows.npz", 1).err
+    assert not Path("rows.npz").exists()
+    assert f"{info.page_size} rows are lost" in run("export plain.idx rows.npz --salvage").err
+    with np.load("rows.npz") as saved:
+        assert len(saved["id"]) == 2000 - info.page_size
+        assert (saved["vector"] == points[saved["id"]]).all()
