@@ -127,5 +127,5 @@ def _key_problems(snapshot: Snapshot, part: Part, name: Path) -> Iterator[str]:
     if not snapshot.has_keys or part.table is None:
         return
     for ids, (keys,), _ in part.table.scan(part.table.schema.names[:1]):
-        if keys.null_count or (snapshot.find_keys(keys) != ids)[part.holds(ids)].any():
+        if keys.null_count or part.holds(ids[snapshot.find_keys(keys) != ids]).any():
             yield f"{name} holds a key that is missing, occurs twice or does not lead to its row."
