@@ -1,0 +1,158 @@
+"""Exact 10-NN from a warm index: speed, pages, size, threads, and how near the machine's limits it is."""
+
+from functools import partial
+
+from llvmlite.binding import get_host_cpu_features
+
+import engine
+from engine.index import Index
+from engine.search.state import RUN_ROWS
+from tools.benchmark import machine, peers
+from tools.benchmark.race import race
+from tools.benchmark.results import NO_SLOWER, NO_TARGET, Row, Target, amount, duration, figure
+from tools.benchmark.run import BATCHES, REAL_DATA, Run, in_new_process, on_threads, searcher
+from tools.benchmark.workload import require
+
+SPEED = {
+    "elnino": {"batch": Target(4, 8), "single": Target(2, 4)},
+    "cities": {"batch": Target(1, 2), "single": Target(0.6, 1)},
+    "fmnist": {"batch": Target(3, 6), "single": Target(6, 12)},
+    "sift": {"batch": Target(4, 8), "single": Target(5, 10)},
+    "glosses": {"batch": Target(2, 4), "single": Target(3, 6)},
+    "noise": {"batch": Target(1, 2), "single": Target(1.5, 3)},
+}
+RETRIEVAL = {"elnino": Target(3, 1, True), "sift": Target(1, 0.2, True), "glosses": Target(1, 0.2, True)}
+BYTE_DATA = ("fmnist", "sift")
+WIDE_DATA = ("fmnist", "sift", "glosses", "noise")
+
+
+def least_speed(dimensions: int, call: str) -> Target:
+    """Where there is no target of its own, no peer may be faster, except as for cities."""
+    return Target(SPEED["cities"][call].must) if dimensions <= 3 else NO_SLOWER
+
+
+def nearest(run: Run) -> None:
+    for name in run.chosen(*SPEED):
+        with run.case(name):
+            stored = {name: run.data(name)}
+            if name in BYTE_DATA:
+                stored[f"{name}, uint8"] = run.data(name, "uint8")
+            for threads in run.threads:
+                ours = [
+                    searcher(run.index(work), work, threads, name=label) for label, work in stored.items()
+                ]
+                theirs = peers.nearest(run, stored[name], threads)
+                for call, batch in BATCHES.items():
+                    outcome = race(ours, theirs, stored[name].queries, threads, batch)
+                    for label in stored:
+                        row = outcome.row(f"{label}, {call}, {on_threads(threads)}", SPEED[name][call], label)
+                        row.details |= {"data": label, "call": call, "threads": threads}
+                        run.add(row)
+
+
+def retrieval(run: Run) -> None:
+    for name in run.chosen(*SPEED):
+        with run.case(name):
+            work = run.data(name)
+            index = run.index(work)
+            singles = [index.search(query) for query in work.queries[:200]]
+            for call, results in (("batch", [index.search(work.queries)]), ("single", singles)):
+                work.check_nearest(results)
+                percentage, pages = (
+                    float(sum(getattr(each.io, column).mean() for each in results)) / len(results)
+                    for column in ("retrieval_percentage", "pages")
+                )
+                read = pages * index.info.block_size
+                ours = f"{figure(pages)} pages, {amount(read)}"
+                beside = f"{read / work.rows.nbytes:.2%} of the rows' {amount(work.rows.nbytes)}"
+                run.add(Row(f"{name}, {call}", ours, beside, percentage, RETRIEVAL.get(name, NO_TARGET), "%"))
+
+
+def size(run: Run) -> None:
+    for name in run.chosen(*SPEED):
+        with run.case(name):
+            work = run.data(name)
+            stored = sum(file.stat().st_size for file in run.index(work).path.rglob("*"))
+            target = Target(1.35, 1.15, True) if name in WIDE_DATA else NO_TARGET
+            run.add(
+                Row(
+                    name,
+                    amount(stored),
+                    f"rows {amount(work.rows.nbytes)}",
+                    stored / work.rows.nbytes,
+                    target,
+                )
+            )
+
+
+def threads_over_one(run: Run) -> None:
+    for name in run.chosen(*SPEED):
+        with run.case(name):
+            work = run.data(name)
+            one, two = (searcher(run.index(work), work, count, name=on_threads(count)) for count in (1, 2))
+            run.add(race([two], [one], work.queries, 2).row(name, Target(1.7, 1.95)))
+
+
+def _sweep_rows(run: Run, name: str, index: Index, threads: int, bandwidth: float) -> None:
+    work, shape = run.data(name), index.snapshot.stored[0].segment.header.shape
+    ours = searcher(index, work, threads)
+    seconds = {
+        call: race([ours], [], work.queries, threads, batch).ours[ours.name]
+        for call, batch in BATCHES.items()
+    }
+    if threads == 1:
+        scanned = sum(index.search(query).io.counters[0, RUN_ROWS] for query in work.queries[:40]) / 40
+        rate = float(scanned * shape.run_bytes / shape.run_rows / seconds["single"])
+        achieved = f"{figure(scanned)} rows in {duration(seconds['single'])}: {amount(rate)}/s"
+        run.add(
+            Row(
+                f"{name}, single", achieved, f"memory {amount(bandwidth)}/s", 100 * rate / bandwidth, unit="%"
+            )
+        )
+    if limit := run.once(("byte products", threads), partial(machine.byte_product_rate, threads)):
+        scanned = index.search(work.queries, threads=threads).io.counters[:, RUN_ROWS].mean()
+        rate = float(scanned * shape.coarse_bytes / seconds["batch"])
+        achieved = f"{figure(scanned)} rows × {shape.coarse_bytes} bytes: {figure(rate / 1e9)} G/s"
+        beside = f"byte multiply-adds {figure(limit / 1e9)} G/s"
+        run.add(Row(f"{name}, batch, {on_threads(threads)}", achieved, beside, 100 * rate / limit, unit="%"))
+
+
+def limits(run: Run) -> None:
+    bandwidth = machine.read_bandwidth(run.size(1 << 30, quick=1 << 26), threads=1)
+    for name in run.chosen(*WIDE_DATA):
+        with run.case(name):
+            for threads in run.threads:
+                _sweep_rows(run, name, run.index(run.data(name)), threads, bandwidth)
+
+
+def _held_to_avx2(run: Run, paths: dict[str, str]) -> list[Row]:
+    kernels, threads = machine.kernels(), run.most_threads
+    print(kernels, flush=True)
+    require("SkylakeX" not in kernels and "AVX512" not in kernels, f"a peer is not held to AVX2: {kernels}")
+    for name, path in paths.items():
+        with run.case(name), engine.open(path) as index:
+            work = run.data(name)
+            ours, theirs = [searcher(index, work, threads)], peers.nearest(run, work, threads)
+            for call, batch in BATCHES.items():
+                target = least_speed(work.rows.shape[1], call)
+                run.add(race(ours, theirs, work.queries, threads, batch).row(f"{name}, {call}", target))
+    return run.results.fresh
+
+
+def avx2_alone(run: Run) -> None:
+    features = get_host_cpu_features()
+    if not features.get("avx2") or not (names := run.chosen(*REAL_DATA, "noise")):
+        return
+    for feature in features:
+        features[feature] &= not feature.startswith(("avx512", "avx10", "avxvnni", "avxifma", "amx", "evex"))
+    paths = {name: str(run.index(run.data(name)).path) for name in names}
+    rows = in_new_process(
+        partial(_held_to_avx2, run.for_child(), paths),
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES=features.flatten(),
+        OPENBLAS_CORETYPE="Haswell",
+        FAISS_SIMD_LEVEL="AVX2",
+        FAISS_OPT_LEVEL="AVX2",
+    )
+    for row in rows:
+        run.results.keep(row)
