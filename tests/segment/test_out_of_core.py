@@ -1,0 +1,115 @@
+"""Builds whose rows do not fit in their memory budget."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import engine
+from engine.pager import files
+from tests.checks import Audit
+from tests.samples import clusters
+
+
+def arranged(order, random, count, columns):
+    rows = clusters(random, count, columns)
+    match order:
+        case "sorted":
+            rows = rows[np.argsort(rows[:, 0])]
+        case "drifting":
+            rows += np.linspace(0, 200, count)[:, None]
+        case "skewed":
+            rows[: count * 97 // 100] *= 1e-3
+        case "identical":
+            rows[:] = rows[0]
+    return rows.astype(np.float32)
+
+
+def through_one_buffer(rows, step=997):
+    buffer = np.empty_like(rows[:step])
+    for start in range(0, len(rows), step):
+        chunk = buffer[: len(rows[start : start + step])]
+        chunk[:] = rows[start : start + step]
+        yield chunk
+
+
+@pytest.fixture
+def created(monkeypatch):
+    """The paths of the files that get written."""
+    paths, create = [], files.OutputFile.__init__
+    monkeypatch.setattr(
+        files.OutputFile, "__init__", lambda file, path: paths.append(path) or create(file, path)
+    )
+    return paths
+
+
+@pytest.mark.parametrize(("count", "columns"), [(40_000, 3), (9000, 40)])
+@pytest.mark.parametrize("order", ["sorted", "drifting", "skewed", "identical"])
+def test_any_order_of_input(build, created, rng, tree, order, count, columns):
+    rows = arranged(order, rng, count, columns)
+    index = build(through_one_buffer(rows), tree=tree, memory="1MB")
+    spools = [path for path in created if path.name.startswith("spool")]
+    assert len(spools) > 2 and not any(path.exists() for path in spools)
+    assert index.get(np.arange(count)).tobytes() == rows.tobytes()
+    audit = Audit(index, rows)
+    audit.nearest()
+    audit.radius()
+    assert engine.verify(index.path).problems == []
+    if order != "identical":
+        queries = rows[::200]
+        in_memory = build(rows, tree=tree).search(queries).io.pages.mean()
+        assert index.search(queries).io.pages.mean() < 2.5 * in_memory
+
+
+@pytest.mark.parametrize("order", ["drifting", "skewed", "identical"])
+def test_memory_does_not_grow_with_the_input(build, rng, order):
+    """Every buffer is a NumPy array, which tracemalloc sees. The rows take 51 MB."""
+    rows = arranged(order, rng, 400_000, 32)
+    build(rows[:2000])  # imports and compiles
+    tracemalloc.start()
+    try:
+        index = build(through_one_buffer(rows), memory="8MB", threads=2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8e6 + 24e6  # the budget, and buffers of fixed size
+    assert len(index) == len(rows)
+
+
+@pytest.mark.parametrize("memory", ["1MB", "1GB"])
+@pytest.mark.parametrize("repeats", [1, 59_000])
+def test_a_repeated_id_is_named_and_nothing_is_left(tmp_path, rng, memory, repeats):
+    ids = rng.permutation(60_000) * 7
+    ids[-repeats:] = ids[5]
+    with pytest.raises(engine.InvalidInputError, match=rf"\b{ids[5]}\b"):
+        engine.build(tmp_path / "rows.idx", rng.normal(size=(60_000, 2)), ids=ids, memory=memory)
+    assert not list(tmp_path.iterdir())
+
+
+def test_scattered_ids_are_sorted_on_disk(build, rng):
+    rows, ids = rng.normal(size=(60_000, 2)), rng.choice(2**62, 60_000, replace=False)
+    assert build(rows, ids=ids, memory="1MB").get(ids).tobytes() == rows.tobytes()
+
+
+def test_a_memory_map_and_a_file(build, rng, tmp_path):
+    rows = clusters(rng, 20_000, 8)
+    np.save(tmp_path / "rows.npy", rows)
+    for source in (np.load(tmp_path / "rows.npy", mmap_mode="r"), tmp_path / "rows.npy"):
+        assert build(source, memory="1MB").get(np.arange(20_000)).tobytes() == rows.tobytes()
+
+
+@pytest.mark.parametrize(("columns", "memory"), [(3, "1GB"), (40, "1GB"), (40, "2MB")])
+def test_the_file_does_not_depend_on_threads(build, rng, tree, columns, memory):
+    rows = clusters(rng, 12_000, columns)
+    one, many = (build(rows, tree=tree, memory=memory, threads=threads) for threads in (1, 4))
+    assert one.snapshot.parts[0].segment.path.read_bytes() == many.snapshot.parts[0].segment.path.read_bytes()
+
+
+def test_progress_reaches_every_row(build, rng):
+    reached = {}
+    build(
+        clusters(rng, 30_000, 4),
+        memory="1MB",
+        progress=lambda stage, *counts: reached.update({stage: counts}),
+    )
+    assert reached["reading"][0] == 30_000 and reached["writing"] == (30_000, 30_000)
