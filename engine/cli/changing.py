@@ -26,6 +26,13 @@ def _choice(names: tuple[str, ...], lead: str = "") -> Any:
     return Option(metavar="NAME", help=f"{lead}{', '.join(names)}.")
 
 
+def _leave_unused_columns_to_description() -> None:
+    """The lines printed after the last chunk name them, so a warning would only repeat it."""
+    from engine.formats import UnusedColumnsWarning
+
+    warnings.simplefilter("ignore", UnusedColumnsWarning)
+
+
 def _open_input(files: list[Path], memory: str, **options: Any) -> Source:
     from engine.formats import open_source
     from engine.formats.chunk import CHUNK_BYTES
@@ -60,10 +67,7 @@ def build(
     shards: Annotated[int | None, Option(min=1, metavar="N", help="With --scheduler: how many.")] = None,
 ) -> None:
     """Build an index from files."""
-    from engine.formats import UnusedColumnsWarning
-
-    # The description that follows the last chunk names the unused columns.
-    warnings.simplefilter("ignore", UnusedColumnsWarning)
+    _leave_unused_columns_to_description()
     if shards is not None and scheduler is None:
         raise UsageError("--shards needs --scheduler.")
     reading: dict[str, Any] = text_options(header, separator, decimal) | {
@@ -122,6 +126,7 @@ def add(
     ] = None,
 ) -> None:
     """Add rows from files, all or none."""
+    _leave_unused_columns_to_description()
     with open_index(index, writable=True, memory=memory, timeout=timeout) as opened:
         info = opened.info
         if dtype not in (None, info.dtype.name):

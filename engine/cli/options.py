@@ -93,7 +93,8 @@ def text_options(header: bool | None, separator: str | None, decimal: str | None
 def numbers(text: str, option: str) -> list[float]:
     """Numbers between commas or blanks, perhaps in the brackets that Python and NumPy print."""
     values = []
-    for item in re.split(r"\s*,\s*|\s+", text.strip().strip("[]()").strip()):
+    # Never both, or decimal commas ("1,5 2,5") would pass for twice as many numbers.
+    for item in text.strip().strip("[]()").split("," if "," in text else None):
         try:
             values.append(float(item))
         except ValueError:

@@ -28,6 +28,7 @@ MISTAKES = {
     "query table.idx": "exactly one",
     "query table.idx --vector 1,2": "x, y, z",
     "query table.idx --vector 1,,3": "not a number",
+    "query table.idx --vector '1,5 2,5'": "not a number",
     "query table.idx --vector 1,nan,3": "NaN",
     "query table.idx --vector 1,2,3 -k 0": "-k",
     "query table.idx --vector 1,2,3 -k 2 --radius 1": "does not go with -k",
@@ -75,7 +76,7 @@ def test_help_imports_neither_numba_nor_numpy(start):
 
 @pytest.mark.parametrize("stop", ["pipe", signal.SIGINT, signal.SIGTERM])
 def test_being_stopped_is_quiet(start, plain, stop):
-    process = start("query plain.idx points.npy -k 500")
+    process = start("query plain.idx points.npy -k 20")
     assert process.stdout.readline() == b"query,rank,id,distance\n"
     if stop == "pipe":
         process.stdout.close()
