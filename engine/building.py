@@ -123,7 +123,10 @@ def _checked_scales(scales: Any, metric: str, dimensions: int) -> tuple[float, .
         return None
     if metric != "seuclidean":
         raise InvalidInputError(f'scales go with metric="seuclidean", not {metric!r}')
-    values = np.asarray(scales)
+    try:
+        values = np.asarray(scales)
+    except ValueError:  # ragged
+        values = np.array(None)
     if (
         values.dtype.kind not in "fiu"
         or values.shape != (dimensions,)

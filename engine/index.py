@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from engine.catalog import Snapshot, Store
+from engine.catalog.arguments import as_ids
 from engine.ctree.strategies import STRATEGIES
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import Chunk, Source, open_source
@@ -166,6 +167,8 @@ class Index:
         """Every row as (distance, id), nearest first, found as they are asked for."""
         querier = self._querier()
         row, request = self._one_row(querier, query), Request(NEAREST, _FIRST_NEAREST)
+
+        allow = None if allow is None else as_ids(allow, "allow").copy()
 
         def pages_of_hits(request: Request) -> Iterator[tuple[float, int]]:
             while True:

@@ -24,7 +24,7 @@ class Info:
     dtype: np.dtype
     metric: str
     tree: str
-    clustering: str
+    clustering: str | None
     block_size: int
     page_size: int
     height: int
@@ -61,7 +61,7 @@ def describe(snapshot: Snapshot) -> Info:
         dtype=dtype,
         metric=settings.metric,
         tree=settings.tree,
-        clustering=snapshot.clustering,
+        clustering=None if snapshot.clustering == "none" else snapshot.clustering,
         block_size=settings.block_size,
         page_size=page_size(settings.block_size, settings.dimensions * dtype.itemsize),
         height=largest.height if largest else 0,

@@ -19,6 +19,8 @@ from engine.search.workspace import Workspaces
 Result = TypeVar("Result", bound=SearchResult | RadiusResult)
 
 _PLANS_KEPT = 16
+# Widening a float16 assumes that it is finite.
+_SELF_CHECKING_TYPES = QUERY_TYPES.keys() - {np.dtype("float16")}
 
 
 class Querier:
@@ -89,7 +91,7 @@ class Querier:
             type(queries) is np.ndarray
             and self._is_checked_by_kernel
             and queries.shape in self._row_shapes
-            and queries.dtype in QUERY_TYPES
+            and queries.dtype in _SELF_CHECKING_TYPES
             and queries.flags.c_contiguous
             and plan.segments
         )

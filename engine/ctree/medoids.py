@@ -1,67 +1,70 @@
-"""Splitting a cluster around two medoids. Four rounds of this give a node's sixteen sub-clusters."""
+"""Splitting a cluster around two medoids. Four rounds of this give a node's sixteen sub-clusters.
 
-import os
+Rows go to the nearer medoid as measured on one axis, the one along which the cluster spreads most.
+Measuring on all axes makes slanting cuts, whose boxes overlap: searches then scan several times the rows.
+"""
 
 from engine.kernels.compiler import kernel
-from engine.kernels.points import Points, move_toward, point_at, sampled_point, scratch_point, squared_gap
-from engine.kernels.scalars import lesser, payload_of, ranked
-from engine.kernels.spans import Floats
+from engine.kernels.lanes import LANES, at_most, greatest, load, multiply_add, splat
+from engine.kernels.points import SAMPLE_SIZE, Points, point_at, sampled_point
+from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, ranked
+from engine.kernels.spans import Floats, part
 
-_REFINEMENTS = 2
-_SNAP = int(os.environ.get("SNAP", 1))
-_AXIS = int(os.environ.get("AXIS", 0))
+_REFINEMENTS = 3
 
 
 @kernel
-def _take_sampled(
-    points: Points, start: int, end: int, draws: int, anchor: Floats, sign: float, out: Floats
-) -> None:
-    """Copy out the sampled point that is farthest from the anchor, or with a negative sign the nearest."""
-    best, best_score = 0, -1e300
-    for draw in range(draws):
-        score = sign * squared_gap(sampled_point(points, start, end, draw), anchor)
-        if score > best_score:
-            best, best_score = draw, score
-    move_toward(out, sampled_point(points, start, end, best), 1.0)
+def _widest_axis(points: Points, start: int, end: int, draws: int) -> int:
+    widest, most = 0, -1.0
+    for first in range(0, points.stride, LANES):
+        origin, sums, squares = load(point_at(points, start), first), splat(0.0), splat(0.0)
+        for draw in range(draws):
+            offsets = load(sampled_point(points, start, end, draw), first) - origin
+            sums, squares = sums + offsets, multiply_add(offsets, offsets, squares)
+        spreads = squares - sums * sums / splat(draws)
+        if greatest(spreads) > most:
+            most = greatest(spreads)
+            widest = first + lowest_one(at_most(splat(most), spreads))
+    return widest
+
+
+@kernel
+def _nearest_value(values: Floats, target: float) -> float:
+    nearest = values[0]
+    for index in range(1, len(values)):
+        nearest = values[index] if abs(values[index] - target) < abs(nearest - target) else nearest
+    return nearest
+
+
+@kernel
+def _medoids(values: Floats) -> tuple[float, float]:
+    """Start from the extremes, settle on two means, and take the values nearest to them."""
+    low = high = values[0]
+    for index in range(len(values)):
+        low, high = lesser(low, values[index]), greater(high, values[index])
+    for _ in range(_REFINEMENTS):
+        middle, lows, low_sum, high_sum = (low + high) / 2, 0, 0.0, 0.0
+        for index in range(len(values)):
+            is_low = int(values[index] < middle)
+            lows += is_low
+            low_sum += values[index] * is_low
+            high_sum += values[index] * (1 - is_low)
+        if 0 < lows < len(values):
+            low, high = low_sum / lows, high_sum / (len(values) - lows)
+    return _nearest_value(values, low), _nearest_value(values, high)
 
 
 @kernel
 def rank_by_medoids(points: Points, start: int, end: int) -> int:
-    """Rank the points from one medoid to the other. Returns how many are nearer the first."""
-    draws = lesser(12 + ((end - start) >> 3), 128)
-    first, second = scratch_point(points, 0), scratch_point(points, 1)
-    first_mean, second_mean = scratch_point(points, 2), scratch_point(points, 3)
-    _take_sampled(points, start, end, draws, point_at(points, start), 1.0, first)
-    _take_sampled(points, start, end, draws, first, 1.0, second)
-    for _ in range(_REFINEMENTS):
-        firsts = seconds = 0
-        for draw in range(draws):
-            point = sampled_point(points, start, end, draw)
-            if squared_gap(point, first) <= squared_gap(point, second):
-                firsts += 1
-                move_toward(first_mean, point, 1.0 / firsts)
-            else:
-                seconds += 1
-                move_toward(second_mean, point, 1.0 / seconds)
-        if firsts and seconds:
-            if _SNAP:
-                _take_sampled(points, start, end, draws, first_mean, -1.0, first)
-                _take_sampled(points, start, end, draws, second_mean, -1.0, second)
-            else:
-                move_toward(first, first_mean, 1.0)
-                move_toward(second, second_mean, 1.0)
-    if _AXIS:
-        widest = 0
-        for axis in range(points.stride):
-            if abs(first[axis] - second[axis]) > abs(first[widest] - second[widest]):
-                widest = axis
-        for axis in range(points.stride):
-            if axis != widest:
-                first[axis] = second[axis]
+    """Rank the points from one medoid toward the other. Returns how many are nearer the first."""
+    draws = lesser(end - start, SAMPLE_SIZE)
+    axis, sample = _widest_axis(points, start, end, draws), part(points.sample, 0, draws)
+    for draw in range(draws):
+        sample[draw] = sampled_point(points, start, end, draw)[axis]
+    low, high = _medoids(sample)
     nearer_first = 0
     for index in range(start, end):
-        point = point_at(points, index)
-        lead = squared_gap(point, first) - squared_gap(point, second)
-        points.order[index] = ranked(lead, payload_of(points.order[index]))
-        nearer_first += lead < 0.0
+        coordinate = point_at(points, index)[axis]
+        points.order[index] = ranked(coordinate, payload_of(points.order[index]))
+        nearer_first += coordinate < (low + high) / 2
     return nearer_first

@@ -4,10 +4,20 @@ MDS, ADS and ODS are the CTree paper's, and go depth first.
 """
 
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.lanes import LANES, Lanes, lane, load, only, splat
+from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, only, splat, square_root
 from engine.kernels.scalars import greater, lesser
 from engine.kernels.spans import Floats
-from engine.pager.nodes import END, MEAN_FOURTH, MEAN_SQUARE, RADIUS, START, NodeShape, entry_of, spreads_of
+from engine.pager.nodes import (
+    END,
+    LINK,
+    MEAN_FOURTH,
+    MEAN_SQUARE,
+    RADIUS,
+    START,
+    NodeShape,
+    entry_of,
+    spreads_of,
+)
 
 STRATEGIES = ("auto", "best-first", "mds", "ads", "ods")
 AUTO, BEST_FIRST, MDS, ADS, ODS = range(len(STRATEGIES))
@@ -38,3 +48,13 @@ def expected_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, 
             clipped = lesser(greater(greater(square, 0.0) ** 0.5, centre - radius), centre + radius)
             expected = only(splat(clipped), 1 << slot, expected)
     return expected
+
+
+@kernel
+def likely_distances(shape: NodeShape, node: Floats, centre_distances: Lanes) -> Lanes:
+    """A guess at where near rows are: a wide run is a little worse than its centre, a wide subtree better."""
+    subtrees = 0
+    for slot in range(LANES):
+        subtrees |= (entry_of(node, slot)[LINK] >= 0) << slot
+    shift = load(spreads_of(shape, node), MEAN_SQUARE) * only(splat(-0.5), subtrees, splat(0.2))
+    return square_root(maximum(centre_distances * centre_distances + shift, splat(0.0)))

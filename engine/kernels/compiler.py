@@ -14,12 +14,14 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from llvmlite import ir
-from numba import config, njit, types
+from llvmlite import binding, ir
+from numba import config, types
 from numba.core import caching, cgutils, codegen, compiler
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
@@ -107,30 +109,43 @@ def same_type(emit: Callable[Concatenate[Emitter, R, P], Value]) -> Callable[Con
     return defined
 
 
-def _keep_as_ir(library: Any) -> None:
-    """Stop a Numba code library from optimising and assembling what it is given."""
+def _new_library(name: str, is_entry_point: bool) -> Any:
+    """A Numba code library that keeps a kernel as IR, or optimises an entry point and its kernels once."""
+    generator = cpu_target.target_context.codegen()
+    library = codegen.JITCodeLibrary(generator, name)
 
     def mark_finalized() -> None:
         library._finalized = True
 
-    library._optimize_functions = lambda module: None
-    library._optimize_final_module = lambda: None
-    library._finalize_final_module = mark_finalized
+    def optimise() -> None:
+        # Kernels are vectors already, and their loops short: unrolling would only add branches.
+        tuning = binding.create_pipeline_tuning_options(speed_level=3)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        passes = binding.create_pass_builder(generator._tm, tuning)
+        passes.getModulePassManager().run(library._final_module, passes)
+
+    library._optimize_functions = lambda module: setattr(module, "data_layout", generator._data_layout)
+    library._optimize_final_module = optimise if is_entry_point else lambda: None
+    if is_entry_point:
+        library.enable_object_caching()
+    else:
+        library._finalize_final_module = mark_finalized
+    return library
 
 
-def _define_kernel(function: F, always_inline: bool) -> F:
-    @functools.cache
-    def compiled(arguments: tuple[Any, ...]) -> Any:
-        flags = compiler.Flags()
-        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-        flags.error_model, flags.forceinline = "numpy", always_inline
-        target = cpu_target.target_context
-        library = codegen.JITCodeLibrary(target.codegen(), function.__name__)
-        _keep_as_ir(library)
-        result = numba_type(function.__annotations__["return"])
-        return compiler.compile_extra(
-            cpu_target.typing_context, target, function, arguments, result, flags, {}, library
-        )
+def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], role: str) -> Any:
+    flags = compiler.Flags()
+    flags.error_model, flags.no_cfunc_wrapper, flags.forceinline = "numpy", True, role == "inline"
+    flags.no_compile = flags.no_cpython_wrapper = role != "entry point"
+    flags.release_gil = role == "entry point"
+    library = _new_library(function.__name__, role == "entry point")
+    result = numba_type(function.__annotations__["return"])
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    return compiler.compile_extra(*contexts, function, arguments, result, flags, {}, library)
+
+
+def _define_kernel(function: F, role: str) -> F:
+    compiled = functools.cache(lambda arguments: _compile(function, arguments, role))
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
         callee = compiled(signature.args)
@@ -143,12 +158,12 @@ def _define_kernel(function: F, always_inline: bool) -> F:
 
 def kernel(function: F) -> F:
     """Define a function that only compiled code calls."""
-    return _define_kernel(function, always_inline=False)
+    return _define_kernel(function, "kernel")
 
 
 def inline(function: F) -> F:
     """Define a kernel that becomes part of each caller."""
-    return _define_kernel(function, always_inline=True)
+    return _define_kernel(function, "inline")
 
 
 @functools.cache
@@ -193,20 +208,15 @@ class EntryPoint:
         """The machine code, to call with no dispatch on types."""
         parameters = inspect.signature(self._function).parameters.values()
         signature = tuple(numba_type(parameter.annotation) for parameter in parameters)
-        options = {"nogil": True, "_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
-        dispatcher = self._dispatcher = njit(**options)(self._function)
-        cache = _disk_cache(self._function)
-        load = cache.load_overload
-
-        def load_or_announce(*arguments: Any) -> Any:
-            found = load(*arguments)
-            if found is None:
+        with global_compiler_lock:
+            cache = _disk_cache(self._function)
+            self._result = cache.load_overload(signature, cpu_target.target_context)
+            if self._result is None:
                 self._announce()
-            return found
-
-        cache.load_overload = load_or_announce
-        dispatcher._cache = cache
-        code: Callable[..., Any] = dispatcher.compile(signature)
+                self._result = _compile(self._function, signature, "entry point")
+                with suppress(OSError):  # a full disk costs the next process a compilation, no more
+                    cache.save_overload(signature, self._result)
+        code: Callable[..., Any] = self._result.entry_point
         return code
 
     @staticmethod

@@ -21,6 +21,7 @@ EARTH_DIAMETER = 2 * 6371.0088
 RADIANS = math.pi / 180
 
 # Below this a sum of squares may have lost terms to underflow, so it is redone magnified.
+# Only tiny scales can make one overflow, and then it is redone shrunk.
 _TINY_SUM = 1e-270
 _MAGNIFIED = 2.0**600
 
@@ -96,6 +97,7 @@ def distance(metric: int, query: Doubles, row: Doubles, scales: Doubles) -> floa
     squares = _sum_of_squares(query, row, scales, 1.0)
     if metric == SQEUCLIDEAN:
         return squares
-    if squares < _TINY_SUM:
-        return math.sqrt(_sum_of_squares(query, row, scales, _MAGNIFIED)) / _MAGNIFIED
+    if not _TINY_SUM <= squares < math.inf:
+        factor = _MAGNIFIED if squares < _TINY_SUM else 1.0 / _MAGNIFIED
+        return math.sqrt(_sum_of_squares(query, row, scales, factor)) / factor
     return math.sqrt(squares)

@@ -1,7 +1,14 @@
 """Binary heaps in spans: a min-heap of integers, and a max-heap of hits ordered by (distance, id)."""
 
+import math
+
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.spans import Doubles, Longs
+from engine.kernels.lanes import LANES, at_most, load_wide, splat_wide, store
+from engine.kernels.scalars import count_ones, lowest_one
+from engine.kernels.spans import Doubles, Longs, as_longs, part
+
+_FEW_HITS = 160
+SORTING_ROOM = 2 * _FEW_HITS
 
 
 @kernel
@@ -53,9 +60,33 @@ def heapify_hits(distances: Doubles, ids: Longs, size: int) -> None:
         sink_hit(distances, ids, size, hole, distances[hole], ids[hole])
 
 
+@inline
+def _sort_few(distances: Doubles, ids: Longs, size: int, scratch: Doubles) -> None:
+    """Count the hits before each one. That takes no branch that depends on them, ties aside."""
+    unsorted_ids = as_longs(part(scratch, _FEW_HITS, _FEW_HITS))
+    store(scratch, (size - 1) & -LANES, splat_wide(math.nan))
+    for hit in range(size):
+        scratch[hit], unsorted_ids[hit] = distances[hit], ids[hit]
+    for hit in range(size):
+        distance, rank = splat_wide(scratch[hit]), 0
+        for first in range(0, size, LANES):
+            others = load_wide(scratch, first)
+            no_farther, no_nearer = at_most(others, distance), at_most(distance, others)
+            rank += count_ones(no_farther & ~no_nearer)
+            tied = no_farther & no_nearer
+            if (first != hit & -LANES and tied) or tied & (tied - 1):
+                while tied:
+                    rank += unsorted_ids[first + lowest_one(tied)] < unsorted_ids[hit]
+                    tied &= tied - 1
+        distances[rank], ids[rank] = scratch[hit], unsorted_ids[hit]
+
+
 @kernel
-def sort_hits(distances: Doubles, ids: Longs, size: int) -> None:
-    """Put the first `size` hits in order."""
+def sort_hits(distances: Doubles, ids: Longs, size: int, scratch: Doubles) -> None:
+    """Put the first `size` hits, whose ids differ, in order. `scratch` has SORTING_ROOM elements."""
+    if 0 < size <= _FEW_HITS:
+        _sort_few(distances, ids, size, scratch)
+        return
     heapify_hits(distances, ids, size)
     for last in range(size - 1, 0, -1):
         distance, row_id = distances[last], ids[last]

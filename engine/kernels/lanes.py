@@ -24,7 +24,7 @@ from engine.kernels.compiler import (
     instruction,
     same_type,
 )
-from engine.kernels.spans import Bytes, Doubles, Floats, Span, address_of, define_operator
+from engine.kernels.spans import Bytes, Doubles, Floats, Longs, Span, address_of, define_operator
 
 LANES = 16
 ALL_LANES = (1 << LANES) - 1
@@ -109,11 +109,14 @@ def _read(emit: Emitter, span: Value, index: Value, element: Any) -> Value:
 
 def _math(emit: Emitter, name: str, *operands: Value) -> Value:
     kind = operands[0].type
-    return emit.call_named(f"llvm.{name}.v16f{32 if kind.element == F32 else 64}", kind, *operands)
+    return emit.call_named(f"llvm.{name}.v{kind.count}f{32 if kind.element == F32 else 64}", kind, *operands)
 
 
 def _extreme(emit: Emitter, comparison: str, a: Value, b: Value) -> Value:
-    return emit.select(emit.fcmp_ordered(comparison, a, b), a, b)
+    """Of numbers only: ruling out NaN makes this one instruction."""
+    result = _math(emit, "maxnum" if comparison == ">" else "minnum", a, b)
+    result.fastmath.add("nnan")
+    return result
 
 
 def _fold(emit: Emitter, lanes: Value, combine: Any) -> Value:
@@ -237,3 +240,26 @@ def least_lane(emit: Emitter, lanes: Lanes) -> Value:
 def shifted_up(emit: Emitter, lanes: Lanes) -> Value:
     """Each lane moved to the next; the first becomes zero."""
     return shuffle(emit, lanes, [LANES, *range(LANES - 1)], ir.Constant(vector(F32), None))
+
+
+@instruction(int)
+def store_ranked(
+    emit: Emitter, span: Longs, index: int, ranks: Lanes, first_payload: int, chosen: int
+) -> Value:
+    """Write the chosen lanes, none negative, as `ranked` integers side by side. Returns how many.
+
+    Lane i has the payload `first_payload` + i. There must be room for all sixteen.
+    """
+    payloads = emit.add(
+        broadcast(emit, emit.trunc(first_payload, I32)), ir.Constant(vector(I32), list(range(LANES)))
+    )
+    name, flags = "llvm.experimental.vector.compress.v16i32", _flags_of(emit, chosen)
+    low, high = (
+        emit.call_named(name, vector(I32), half, flags, ir.Constant(vector(I32), None))
+        for half in (payloads, emit.bitcast(ranks, vector(I32)))
+    )
+    packed = emit.bitcast(
+        shuffle(emit, low, [i // 2 + i % 2 * LANES for i in range(2 * LANES)], high), vector(I64)
+    )
+    emit.store(packed, address_of(emit, emit.types[0], span, index, I64(LANES), vector(I64)), align=1)
+    return emit.ctpop(chosen)

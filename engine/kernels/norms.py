@@ -23,6 +23,18 @@ def length_of(norm: int, reduced: Lanes) -> Lanes:
 
 
 @inline
+def reduced_length(norm: int, length: float) -> Lanes:
+    """A length to compare reduced ones with. Its square may round to infinity, which prunes nothing."""
+    return splat(length * length if norm == L2 else length)
+
+
+@inline
+def combine(norm: int, reduced: Lanes, other: Lanes) -> Lanes:
+    """Two reduced lengths, over different axes, as one."""
+    return maximum(reduced, other) if norm == L_INFINITY else reduced + other
+
+
+@inline
 def distances_to(norm: int, point: Floats, others: Floats) -> Lanes:
     """From one point to sixteen others, which are stored axis by axis."""
     reduced = splat(0.0)

@@ -1,7 +1,7 @@
 """Points in memory while a tree is grown over them."""
 
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.lanes import LANES, load, multiply_add, splat, store, total
+from engine.kernels.lanes import LANES, load, multiply_add, splat, total
 from engine.kernels.scalars import payload_of, scramble
 from engine.kernels.spans import Floats, Longs, part
 from engine.kernels.structs import Struct
@@ -16,10 +16,13 @@ class Points(Struct):
     order: Longs
     scratch: Floats
     """Room for SCRATCH_POINTS points."""
+    sample: Floats
+    """Room for SAMPLE_SIZE numbers."""
     seed: int
 
 
-SCRATCH_POINTS = 4
+SCRATCH_POINTS = 2
+SAMPLE_SIZE = 128
 
 
 @inline
@@ -34,7 +37,9 @@ def scratch_point(points: Points, number: int) -> Floats:
 
 @inline
 def sampled_point(points: Points, start: int, end: int, draw: int) -> Floats:
-    """A pseudo-random point of the range, the same for the same draw."""
+    """A pseudo-random point of the range, the same for the same draw. A short range gives each in turn."""
+    if draw < end - start <= SAMPLE_SIZE:
+        return point_at(points, start + draw)
     chance = scramble(points.seed + (start << 32) + (draw << 24) + end)
     return point_at(points, start + (chance * (end - start) >> 31))
 
@@ -46,15 +51,6 @@ def squared_gap(a: Floats, b: Floats) -> float:
         gap = load(a, axis) - load(b, axis)
         squares = multiply_add(gap, gap, squares)
     return total(squares)
-
-
-@inline
-def move_toward(mean: Floats, point: Floats, share: float) -> None:
-    """One step of a running mean. A share of 1 replaces the mean."""
-    for axis in range(0, len(mean), LANES):
-        store(
-            mean, axis, multiply_add(load(point, axis), splat(share), load(mean, axis) * splat(1.0 - share))
-        )
 
 
 @kernel

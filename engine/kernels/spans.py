@@ -193,8 +193,8 @@ def as_longs(emit: Emitter, span: Span[Any]) -> Value:
 
 @effect
 def prefetch(emit: Emitter, span: Span[Any], index: int) -> None:
-    """Start moving an element into the CPU's cache. Never faults, even on a page that is on disk."""
-    address = address_of(emit, emit.types[0], span, index, I64(0))
+    """Start moving an element into the CPU's cache. Never faults, whatever the address."""
+    address = emit.gep(emit.extract_value(span, 0), [emit.mul(index, I64(emit.types[0].itemsize))])
     emit.call_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 

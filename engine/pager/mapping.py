@@ -1,5 +1,6 @@
 """A checksummed file, mapped read-only."""
 
+import functools
 import mmap
 import os
 from contextlib import suppress
@@ -11,15 +12,17 @@ from engine.errors import CorruptIndexError
 from engine.kernels.compiler import EntryPoint
 from engine.kernels.spans import Longs
 from engine.pager.counter import PageSet
-from engine.pager.reading import REQUEST_BYTES, DamagedPageError, PageFile, announce, read_page
+from engine.pager.reading import REQUEST_BYTES, DamagedPageError, PageFile, announce, check_page
 
 
 @EntryPoint
-def _read_listed(file: PageFile, seen: PageSet, pages: Longs) -> None:
+def _check_listed(file: PageFile, pages: Longs) -> None:
+    file.newly_checked = 1  # all of them are about to be read, so announce from the start
     for index in range(len(pages)):
         announce(file, pages[index], pages[index])
     for index in range(len(pages)):
-        read_page(file, seen, pages[index])
+        if 0 <= pages[index] < file.checksums_page:
+            check_page(file, pages[index])
 
 
 def empty_page_set(pages: int) -> PageSet:
@@ -60,6 +63,7 @@ class MappedPages:
         if path is None:
             self._checked[:] = self._announced[:] = -1
 
+    @functools.cached_property
     def view(self) -> PageFile:
         """The file as compiled code reads it."""
         return PageFile(
@@ -74,17 +78,17 @@ class MappedPages:
     def damage(self, page: int) -> CorruptIndexError:
         return CorruptIndexError(f"{self.path}: page {page} is damaged")
 
+    def read_with(self, entry_point: EntryPoint, *arguments: object) -> None:
+        """Call compiled code that takes this file first."""
+        file = PageFile.from_buffer_copy(self.view)
+        try:
+            entry_point(file, *arguments)
+        except DamagedPageError:
+            raise self.damage(file.damaged_page) from None
+
     def check(self, pages: np.ndarray) -> None:
         """Make these pages safe for Python to use."""
-        pages = pages.astype(np.int64, copy=False)
-        unchecked = pages[self._checked[pages >> 6] >> (pages & 63) & 1 == 0]
-        if len(unchecked):
-            file = self.view()
-            file.newly_checked = 1  # all of them are about to be read, so announce from the start
-            try:
-                _read_listed(file, empty_page_set(self.pages), np.unique(unchecked))
-            except DamagedPageError:
-                raise self.damage(file.damaged_page) from None
+        self.read_with(_check_listed, np.ascontiguousarray(pages, np.int64))
 
     def expect(self, first: int, end: int) -> None:
         """Start reading a range of pages from the device."""

@@ -110,12 +110,17 @@ def _check(file: PageFile, first: int, last: int) -> None:
 
 
 @inline
+def check_page(file: PageFile, page: int) -> None:
+    """Make a page safe to use, without counting it."""
+    if not file.checked[page >> 6] >> (page & 63) & 1:
+        _check(file, page, page)
+
+
+@inline
 def read_page(file: PageFile, pages: PageSet, page: int) -> int:
     """`read_pages` for one page."""
-    bit = 1 << (page & 63)
-    if not file.checked[page >> 6] & bit:
-        _check(file, page, page)
-    return add_pages(pages, page >> 6, bit)
+    check_page(file, page)
+    return add_pages(pages, page >> 6, 1 << (page & 63))
 
 
 @inline

@@ -13,7 +13,15 @@ from engine.kernels.spans import Bytes, Doubles, Ints, Longs, add_atomically, as
 from engine.kernels.tiles import PROBE_HEADER, SHIFT
 from engine.pager.counter import empty, empty_into
 from engine.pager.reading import read_pages
-from engine.search.settle import can_afford, expect_row, settle, settle_candidates, settle_range, tighten
+from engine.search.settle import (
+    can_afford,
+    expect_row,
+    farthest_hit,
+    settle,
+    settle_candidates,
+    settle_range,
+    tighten,
+)
 from engine.search.state import (
     COUNT,
     COUNTERS,
@@ -70,7 +78,9 @@ def _take_slot(search: Search, slot: int) -> Query:
         query.upper_bounds = part(floats, point, (task.k + 15) & -LANES)
         for at in range(0, task.k, LANES):
             store(query.upper_bounds, at, splat(math.inf))
-    query.candidate_count = query.seed_count = 0
+    query.candidate_count = query.seed_count = query.seeded_nodes = query.is_heap = query.leaf.end = (
+        query.id_page.end
+    ) = 0
     return query
 
 
@@ -105,7 +115,7 @@ def _begin(search: Search, query: Query) -> bool:
         )
     query.limit = search.limits[query.number] if len(search.limits) else task.limit
     if task.goal == NEAREST and counters[HITS] == task.k:
-        query.limit = query.distances[0]
+        query.limit = farthest_hit(query, task.k)
     query.reach, query.certain_reach, query.slack, query.product_unit = UNBOUNDED, 0.0, UNBOUNDED, 1.0
     uses_tree = segment.root >= 0 and not len(task.listed)
     if uses_tree or len(model.scales):
@@ -126,7 +136,7 @@ def _begin(search: Search, query: Query) -> bool:
         query.probe[SHIFT], packed = 0, as_bytes(part(query.probe, PROBE_HEADER, shape.coarse_bytes >> 2))
         for j in range(shape.coarse_bytes):
             packed[j] = int(query.values[j])
-    if task.goal == COUNT:
+    if task.goal == COUNT and query.slack < UNBOUNDED:
         length = length_of_distance(shape, query.limit, query.product_unit)
         query.certain_reach = lesser((length - query.slack) / (1.0 + shape.relative_slack), UNBOUNDED)
     if query.limit < math.inf or shape.sketch > GRID:
@@ -179,7 +189,7 @@ def _finish(search: Search, query: Query) -> None:
     if task.is_first and query.number == 0:
         counters[DISK_ACCESSES] += task.filter_pages
     if task.is_last and task.goal == NEAREST:
-        sort_hits(query.distances, query.ids, counters[HITS])
+        sort_hits(query.distances, query.ids, counters[HITS], search.sorting)
         for rank in range(counters[HITS], len(query.ids)):
             query.distances[rank], query.ids[rank] = math.inf, -1
 
@@ -244,5 +254,5 @@ def group_found(search: Search, ends: Longs, distances: Doubles, ids: Longs) -> 
     start = 0
     for number in range(len(ends)):
         count = ends[number] - start
-        sort_hits(part(distances, start, count), part(ids, start, count), count)
+        sort_hits(part(distances, start, count), part(ids, start, count), count, search.sorting)
         start = ends[number]

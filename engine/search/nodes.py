@@ -1,16 +1,15 @@
 """Reading a node for a query. This is the only place where the two trees differ during a search."""
 
-import os
-
 from engine.ctree.bounds import box_lower_bounds, sphere_lower_bounds
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.lanes import Lanes, load, maximum
+from engine.kernels.lanes import LANES, Lanes, load, maximum
 from engine.kernels.norms import L2, distances_to
 from engine.kernels.scalars import quotient
-from engine.kernels.spans import Floats, Ints, as_floats, part
+from engine.kernels.spans import Floats, Ints, as_floats, part, prefetch
 from engine.pager.nodes import (
     CTREE,
     END,
+    ENTRY_LINES,
     FIRST_RUN,
     IDENTICAL,
     LINK,
@@ -30,7 +29,6 @@ from engine.vptree.shells import shell_lower_bounds
 
 # Below this a subtree's sketches are read whole: one sequential read beats several rounds of pruning.
 _WHOLE_SUBTREE_BYTES = 1 << 20
-_SPHERES = int(os.environ.get("SPHERES", 0))
 
 
 @inline
@@ -61,6 +59,8 @@ def node_at(segment: SegmentView, number: int) -> Floats:
 
 @inline
 def read_node(segment: SegmentView, query: Query, number: int) -> Floats:
+    for line in range(ENTRY_LINES):  # needed just after the bounds, so fetched beside them
+        prefetch(node_at(segment, number), line * LANES)
     first, last = node_pages(segment, number)
     query.counters[NODE_PAGES] += read_pages(segment.file, query.pages, first, last)
     return node_at(segment, number)
@@ -93,7 +93,7 @@ def lower_bounds(segment: SegmentView, node: Floats, query: Query) -> Lanes:
     if shape.tree != CTREE:
         return shell_lower_bounds(shape, bounds_of(shape, node), query.point)
     bounds = box_lower_bounds(shape, bounds_of(shape, node), query.point)
-    if (_SPHERES or segment.model.shape.sketch == NO_SKETCH) and shape.norm == L2:
+    if segment.model.shape.sketch == NO_SKETCH and shape.norm == L2:
         # Worth its time only where a wasted visit reads a leaf, not a sketch.
         radii = load(spreads_of(shape, node), RADIUS)
         bounds = maximum(bounds, sphere_lower_bounds(shape, centre_distances(segment, node, query), radii))

@@ -6,6 +6,7 @@ import os
 import resource
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,6 @@ _LEAST_DESCENTS_SHARED_OUT = 128
 _HITS_FIRST_TRY = 256
 _STRAY_FAULTS = 32
 _NOTHING = np.empty(0)
-_SEED = float(os.environ.get("SEED", 1.0))
 
 
 def too_large(hits: int) -> ResultTooLargeError:
@@ -76,7 +76,7 @@ def _seed_rows(segment: Segment, k: int, rows: int, is_first: bool) -> int:
     if shape.sketch <= GRID and shape.tree_axes <= FEW_DIMENSIONS:
         return -1
     # A later segment inherits its reach from the first, which is the largest.
-    return int(_SEED * math.sqrt(rows * k) + 2 * k) + 1 if is_first else 0
+    return int(2 * math.sqrt(rows * k) + 2 * k) + 1 if is_first else 0
 
 
 class Plan:
@@ -101,7 +101,7 @@ class Plan:
         filter_pages: int = 0,
     ) -> None:
         self.request = request
-        self._filter_pages = filter_pages
+        self._parts, self._workspaces, self._filter_pages = parts, workspaces, filter_pages
         self._totals = totals
         self.segments = [segment for segment, _, rows in parts if rows]
         parts_wanted = [part for part in parts if part[2]]
@@ -147,12 +147,13 @@ class Plan:
         distances: np.ndarray,
         ids: np.ndarray,
         counters: np.ndarray,
+        tasks: list[Task] | None = None,
     ) -> None:
         """One chunk through every segment. After a failure the workspace must not be used again."""
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt if self._is_costly else 0
         query_type, checked = QUERY_TYPES[queries.dtype], 0
         try:
-            for task in self._tasks:
+            for task in tasks or self._tasks:
                 checked += self._search_segment(task, search, queries, query_type, distances, ids, counters)
         except DamagedPageError:
             raise self.segments[self._tasks.index(task)].pages.damage(
@@ -203,7 +204,7 @@ class Plan:
         if not self._tasks:
             distances[:], ids[:] = math.inf, -1
             return distances, ids, self._unsearched(count)
-        if count == 1 and (threads is None or threads == 1):
+        if count == 1 and (threads is None or thread_count(threads)):
             idle = self._alone.idle
             try:
                 search = idle.pop()
@@ -289,10 +290,8 @@ class Plan:
         return np.concatenate(distances), np.concatenate(ids), counters
 
     def _count_all(self, queries: np.ndarray, limits: np.ndarray, windows: np.ndarray) -> int:
-        counting = Plan.__new__(Plan)
-        vars(counting).update(vars(self), _tasks=[Task.from_buffer_copy(task) for task in self._tasks])
-        for task in counting._tasks:
-            task.assign(goal=COUNT, totals=np.zeros(COUNTERS, np.int64))
+        uncounted = np.zeros(COUNTERS, np.int64)
+        counting = Plan(replace(self.request, goal=COUNT), self._parts, uncounted, self._workspaces)
         return int(counting.count(queries, limits, 1, windows)[:, HITS].sum())
 
     def pages_touched(self, query: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -301,10 +300,8 @@ class Plan:
             return self._unsearched(1), []
         search, counters, pages = self._alone.new(), np.empty((1, COUNTERS), np.int64), []
         distances, ids = np.empty(self._tasks[0].k), np.empty(self._tasks[0].k, np.int64)
-        for task, segment in zip(self._tasks, self.segments, strict=True):
-            step = Plan.__new__(Plan)
-            vars(step).update(vars(self), _tasks=[task], segments=[segment])
-            step._run(search, query, distances, ids, counters)
+        for task in self._tasks:
+            self._run(search, query, distances, ids, counters, [task])
             words = search.array("accessed").array("words")
             pages.append(np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")))
         return counters, pages

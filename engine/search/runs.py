@@ -1,26 +1,33 @@
 """The middle of the cascade: scanning a run's sketches for the rows that are worth reading."""
 
-import os
-
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.lanes import LANES, at_most, lane, load, maximum, minimum, shifted_up, splat, store
-from engine.kernels.scalars import count_ones, greater, lesser, lowest_one, payload_of, quotient, ranked
+from engine.kernels.lanes import (
+    ALL_LANES,
+    LANES,
+    Lanes,
+    at_most,
+    lane,
+    load,
+    maximum,
+    minimum,
+    shifted_up,
+    splat,
+    store,
+    store_ranked,
+)
+from engine.kernels.norms import length_of, reduced_length
+from engine.kernels.scalars import count_ones, greater, lesser, lowest_one, quotient
 from engine.kernels.spans import Bytes, Floats, Ints, Longs, as_ints, part, prefetch
 from engine.kernels.tiles import TILE_ROWS, survivors_of_four, survivors_of_one
 from engine.pager.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
-from engine.pager.reading import announce, read_page, read_pages
+from engine.pager.reading import read_pages
 from engine.search.admission import allowed_bits, window_bits
 from engine.search.settle import (
-    can_afford,
-    expect_row,
-    leaf_page,
-    settle,
     settle_candidates,
     settle_identical,
     settle_range,
 )
 from engine.search.state import (
-    CANDIDATES,
     HITS,
     RUN_ROWS,
     SCAN_SURVIVORS,
@@ -29,14 +36,15 @@ from engine.search.state import (
     Query,
     Search,
 )
+from engine.search.survivors import refine_survivors
 from engine.segment.reader import SegmentView
-from engine.sketch.grid import frame_of, grid_distances
+from engine.sketch.grid import grid_distances, grid_step, offsets_from
 from engine.sketch.model import BITS, GRID, NO_SKETCH
-from engine.sketch.principal import fine_lower_bound
 from engine.sketch.space import UNBOUNDED, widened
 
-# Waiting longer orders more candidates at once, but scans with a staler reach meanwhile.
-_CANDIDATES_WAITING = int(os.environ.get("WAIT", 64))
+# The CPU's own prefetcher stops at the end of each page of memory.
+_WORDS_AHEAD = 1024
+_GRID_BYTES_AHEAD = 1024
 
 
 @inline
@@ -45,122 +53,65 @@ def run_offset(segment: SegmentView, run: int) -> int:
 
 
 @inline
-def _keep_least(least: Floats, value: float) -> None:
-    """Insert into an ascending list of fixed length, with no branch on where."""
-    for at in range(0, len(least), LANES):
-        before = load(least, at)
-        store(least, at, minimum(maximum(shifted_up(before), splat(value)), before))
-        value = greater(value, lane(before, LANES - 1))
+def _inserted(ascending: Lanes, value: float) -> Lanes:
+    """The sixteen least of these and one more, with no branch on where it goes."""
+    return minimum(maximum(shifted_up(ascending), splat(value)), ascending)
+
+
+@inline
+def _keep_least(ascending: Floats, values: Lanes, chosen: int) -> None:
+    """Insert the chosen lanes into a list of fixed length. What one block pushes out enters the next."""
+    least = load(ascending, 0)
+    while chosen:
+        value = lane(values, lowest_one(chosen))
+        chosen &= chosen - 1
+        pushed_out = greater(value, lane(least, LANES - 1))
+        least = _inserted(least, value)
+        for at in range(LANES, len(ascending), LANES):
+            block = load(ascending, at)
+            store(ascending, at, _inserted(block, pushed_out))
+            pushed_out = greater(pushed_out, lane(block, LANES - 1))
+    store(ascending, 0, least)
+
+
+@inline
+def _take_near(search: Search, query: Query, first: int, near: int, estimates: Lanes, error: float) -> None:
+    """Make candidates of a group's near rows, and bring the reach down to what they promise."""
+    shape = search.task.segment.model.shape
+    query.counters[SCAN_SURVIVORS] += count_ones(near)
+    if query.certain_reach > error:
+        certain = near & at_most(estimates, splat(query.certain_reach - error))
+        query.counters[HITS] += count_ones(certain)
+        near &= ~certain
+    lower_bounds = maximum(estimates - splat(error), splat(0.0))
+    query.candidate_count += store_ranked(query.candidates, query.candidate_count, lower_bounds, first, near)
+    if len(query.upper_bounds):
+        _keep_least(query.upper_bounds, estimates + splat(error), near)
+        # Once to cover those k rows' ideal distances, and again for whatever ties with them.
+        ideal = widened(shape, query.upper_bounds[search.task.k - 1], query.slack)
+        query.reach = lesser(query.reach, widened(shape, ideal, query.slack))
+    if query.candidate_count > len(query.candidates) - LANES:
+        settle_candidates(search, query)
 
 
 @inline
 def _scan_grid(search: Search, query: Query, run: Bytes, start: int, end: int) -> None:
-    task, shape = search.task, search.task.segment.model.shape
-    error = frame_of(shape, run)[0] * shape.grid_error
-    for first in range(start, end, LANES):
-        near = allowed_bits(task, first, lesser(first + LANES, end)) & window_bits(query, first)
-        if not near:
-            continue
-        estimates = grid_distances(shape, run, first - start, query.point, query.reach + error)
-        near &= at_most(estimates, splat(query.reach + error))
-        if not near:
-            continue
-        query.counters[SCAN_SURVIVORS] += count_ones(near)
-        if query.certain_reach > error:
-            certain = near & at_most(estimates, splat(query.certain_reach - error))
-            query.counters[HITS] += count_ones(certain)
-            near &= ~certain
-        candidates, count, upper_bounds = query.candidates, query.candidate_count, query.upper_bounds
-        while near:
-            row = lowest_one(near)
-            near &= near - 1
-            candidates[count] = ranked(greater(lane(estimates, row) - error, 0.0), first + row)
-            count += 1
-            _keep_least(upper_bounds, lane(estimates, row) + error)
-        query.candidate_count = count
-        if len(upper_bounds):
-            # Once to cover those k rows' ideal distances, and again for whatever ties with them.
-            ideal = widened(shape, upper_bounds[task.k - 1], query.slack)
-            query.reach = lesser(query.reach, widened(shape, ideal, query.slack))
-        if count > len(candidates) - LANES:
-            settle_candidates(search, query)
-
-
-@inline
-def _fine_page(segment: SegmentView, position: int) -> int:
-    return segment.regions.fine + quotient(position, segment.regions.fine_per_page)
-
-
-@inline
-def _fine_sketch(segment: SegmentView, position: int, page: int) -> Bytes:
-    size, place = (
-        segment.model.shape.fine_bytes,
-        position - (page - segment.regions.fine) * segment.regions.fine_per_page,
-    )
-    return part(segment.file.data, page * segment.file.block_size + place * size, size)
-
-
-@kernel
-def _refine(search: Search, count: int) -> None:
-    """Take survivors, as slot << 32 | position, through the fine sketch if there is one."""
-    segment, survivors, urgent = search.task.segment, search.survivors, 0
-    if not segment.model.shape.fine_bytes:
-        urgent, count = count, 0
-    for index in range(count):
-        query, position = search.queries[survivors[index] >> 32], payload_of(survivors[index])
-        page = _fine_page(segment, position)
-        if not can_afford(query, page, page, query.reserve):
-            continue
-        query.counters[SKETCH_PAGES] += read_page(segment.file, query.pages, page)
-        bound = fine_lower_bound(segment.model, _fine_sketch(segment, position, page), query.fine)
-        if bound > query.reach:
-            continue
-        leaf = leaf_page(segment, position)
-        if search.is_shared_sweep and not segment.file.checked[leaf >> 6] >> (leaf & 63) & 1:
-            # Perhaps on disk: read it now, in file order, once for the whole batch.
-            announce(segment.file, leaf, leaf)
-            survivors[urgent] = survivors[index]
-            urgent += 1
-            continue
-        query.candidates[query.candidate_count] = ranked(bound, position)
-        query.candidate_count += 1
-        waiting = _CANDIDATES_WAITING + search.task.k if query.reach < UNBOUNDED else len(query.candidates)
-        if query.candidate_count >= lesser(waiting, len(query.candidates)):
-            settle_candidates(search, query)
-    for index in range(-4, urgent):
-        if index + 4 < urgent:
-            expect_row(search, payload_of(survivors[index + 4]))
-        if index >= 0:
-            query = search.queries[survivors[index] >> 32]
-            query.counters[CANDIDATES] += 1
-            settle(search, query, payload_of(survivors[index]), segment.positions)
-
-
-@kernel
-def refine_survivors(search: Search) -> None:
-    """Unpack the waiting masks. All of a batch's sketches are on their way before the first is needed."""
-    segment, masks, survivors, count = search.task.segment, search.survivor_masks, search.survivors, 0
-    for index in range(0, search.survivor_mask_count, 2):
-        query, first = search.queries[masks[index + 1] >> 32], masks[index + 1]
-        mask = masks[index] & window_bits(query, payload_of(first))
-        query.counters[SCAN_SURVIVORS] += count_ones(mask)
-        while mask:
-            survivors[count] = first + lowest_one(mask)
-            position = payload_of(survivors[count])
-            mask &= mask - 1
-            count += 1
-            if segment.model.shape.fine_bytes:
-                page = _fine_page(segment, position)
-                sketch = _fine_sketch(segment, position, page)
-                for line in range(0, len(sketch), 64):
-                    prefetch(sketch, line)
-            else:
-                page = leaf_page(segment, position)
-            announce(segment.file, page, page)
-        if count >= SURVIVOR_BATCH or index + 2 == search.survivor_mask_count:
-            _refine(search, count)
-            count = 0
-    search.survivor_mask_count = 0
+    shape = search.task.segment.model.shape
+    for line in range(64, lesser(len(run), _GRID_BYTES_AHEAD), 64):
+        prefetch(run, line)
+    offsets, error = part(search.offsets, 0, shape.tree_axes), grid_step(shape, run) * shape.grid_error
+    offsets_from(shape, run, query.point, search.offsets)
+    limit = reduced_length(shape.norm, query.reach + error)
+    for block in range(start, end, 64):
+        admitted = allowed_bits(search.task, block, end) & window_bits(query, block)
+        for first in range(block, lesser(block + 64, end), LANES):
+            near = admitted >> (first - block) & ALL_LANES
+            if near:
+                reduced = grid_distances(shape, run, first - start, offsets, limit)
+                near &= at_most(reduced, limit)
+                if near:
+                    _take_near(search, query, first, near, length_of(shape.norm, reduced), error)
+                    limit = reduced_length(shape.norm, query.reach + error)
 
 
 @inline
@@ -172,18 +123,16 @@ def _note(masks: Longs, count: int, mask: int, slot: int, first: int) -> int:
 
 @kernel
 def _scan_tiles(search: Search, run: Ints, start: int, end: int, slots: Ints) -> None:
-    shape, probes, each, masks = (
-        search.task.segment.model.shape,
-        search.probes,
-        search.probe_each,
-        search.survivor_masks,
-    )
+    shape, masks = search.task.segment.model.shape, search.survivor_masks
+    probes, each = search.probes, search.probe_each
     words, hamming = TILE_ROWS + shape.coarse_bytes * (TILE_ROWS >> 2), shape.sketch == BITS
     for first in range(start, end, TILE_ROWS):
         allowed = allowed_bits(search.task, first, end)
         if not allowed:
             continue
         tile, count = part(run, ((first - start) >> 6) * words, words), search.survivor_mask_count
+        for line in range(0, words, 16):
+            prefetch(tile, line + _WORDS_AHEAD)
         for at in range(0, len(slots) & -4, 4):
             a, b, c, d = slots[at], slots[at + 1], slots[at + 2], slots[at + 3]
             four = survivors_of_four(hamming, tile, probes, a * each, b * each, c * each, d * each)
@@ -192,13 +141,8 @@ def _scan_tiles(search: Search, run: Ints, start: int, end: int, slots: Ints) ->
             count = _note(masks, count, four[2] & allowed, c, first)
             count = _note(masks, count, four[3] & allowed, d, first)
         for at in range(len(slots) & -4, len(slots)):
-            count = _note(
-                masks,
-                count,
-                survivors_of_one(hamming, tile, probes, slots[at] * each) & allowed,
-                slots[at],
-                first,
-            )
+            one = survivors_of_one(hamming, tile, probes, slots[at] * each)
+            count = _note(masks, count, one & allowed, slots[at], first)
         search.survivor_mask_count = count
         if count >= SURVIVOR_BATCH or search.queries[slots[0]].reach == UNBOUNDED:
             refine_survivors(search)

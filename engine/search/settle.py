@@ -6,8 +6,8 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.distances import distance
 from engine.kernels.heaps import heapify_hits, precedes, sink, sink_hit
 from engine.kernels.rows import widen
-from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, quotient, rank_of
-from engine.kernels.spans import as_longs, part, prefetch
+from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, quotient, rank_of, ranked
+from engine.kernels.spans import Longs, as_longs, part, prefetch
 from engine.kernels.tiles import THRESHOLD
 from engine.pager.counter import pages_missing
 from engine.pager.reading import announce, read_page
@@ -23,6 +23,7 @@ from engine.search.state import (
     OTHER_PAGES,
     UNPROVEN,
     Query,
+    Recent,
     Search,
 )
 from engine.segment.reader import SegmentView
@@ -32,6 +33,7 @@ from engine.sketch.space import length_of_distance, widened
 
 _CACHE_LINE = 64
 _BYTES_AHEAD = 8192
+_PREFETCHED_BYTES = 4096
 _MOST_ROWS_AHEAD = 16
 
 
@@ -67,97 +69,124 @@ def leaf_page(segment: SegmentView, position: int) -> int:
 
 
 @inline
-def _row_offset(segment: SegmentView, position: int, page: int) -> int:
-    place = position - (page - segment.regions.leaves) * segment.regions.page_size
-    return page * segment.file.block_size + place * segment.model.shape.row_bytes
+def _leaf_origin(segment: SegmentView, page: int) -> int:
+    rows_before = (page - segment.regions.leaves) * segment.regions.page_size
+    return page * segment.file.block_size - rows_before * segment.model.shape.row_bytes
 
 
 @inline
-def _id_page(segment: SegmentView, position: int) -> int:
-    return segment.regions.ids + quotient(8 * position, segment.file.block_size)
+def _ids_origin(segment: SegmentView) -> int:
+    return segment.regions.ids * segment.file.block_size
 
 
 @inline
-def _id_offset(segment: SegmentView, position: int) -> int:
-    return segment.regions.ids * segment.file.block_size + 8 * position
+def _holds(recent: Recent, position: int) -> bool:
+    return (recent.start <= position) & (position < recent.end)
 
 
 @kernel
 def expect_row(search: Search, position: int) -> None:
     """Start bringing a row from the device, or from memory."""
-    segment = search.task.segment
+    segment, row_bytes = search.task.segment, search.task.segment.model.shape.row_bytes
     page = leaf_page(segment, position)
     announce(segment.file, page, page)
-    offset = _row_offset(segment, position, page)
-    for line in range(
-        offset & -_CACHE_LINE, offset + lesser(segment.model.shape.row_bytes, _BYTES_AHEAD), _CACHE_LINE
-    ):
+    offset = _leaf_origin(segment, page) + position * row_bytes
+    for line in range(offset & -_CACHE_LINE, offset + lesser(row_bytes, _PREFETCHED_BYTES), _CACHE_LINE):
         prefetch(segment.file.data, line)
-    prefetch(segment.file.data, _id_offset(segment, position))
+    prefetch(segment.file.data, _ids_origin(segment) + 8 * position)
 
 
 @kernel
+def _turn_to_leaf(segment: SegmentView, query: Query, position: int, rows_end: int) -> bool:
+    page, leaf = leaf_page(segment, position), query.leaf
+    if not can_afford(query, page, page, 0):
+        return False
+    is_new = read_page(segment.file, query.pages, page)
+    leaf.start = (page - segment.regions.leaves) * segment.regions.page_size
+    leaf.end, leaf.origin = (
+        lesser(leaf.start + segment.regions.page_size, rows_end),
+        _leaf_origin(segment, page),
+    )
+    query.counters[LEAF_PAGES] += is_new
+    query.counters[LEAF_ROWS] += is_new * (leaf.end - leaf.start)
+    return True
+
+
+@kernel
+def _turn_to_ids(segment: SegmentView, query: Query, position: int) -> bool:
+    per_page, recent = segment.file.block_size >> 3, query.id_page
+    number = quotient(position, per_page)
+    page = segment.regions.ids + number
+    if not can_afford(query, page, page, 0):
+        return False
+    query.counters[OTHER_PAGES] += read_page(segment.file, query.pages, page)
+    recent.start, recent.end, recent.origin = number * per_page, (number + 1) * per_page, _ids_origin(segment)
+    return True
+
+
+@inline
 def _measure(search: Search, query: Query, position: int, rows_end: int) -> float:
     """The row's distance, or NaN if its leaf is beyond the budget. No leaf holds rows past `rows_end`."""
-    segment, counters = search.task.segment, query.counters
-    shape, regions, page = segment.model.shape, segment.regions, leaf_page(segment, position)
-    if not can_afford(query, page, page, 0):
+    segment, shape = search.task.segment, search.task.segment.model.shape
+    if not _holds(query.leaf, position) and not _turn_to_leaf(segment, query, position, rows_end):
         return math.nan
-    is_new = read_page(segment.file, query.pages, page)
-    counters[LEAF_PAGES] += is_new
-    counters[LEAF_ROWS] += is_new * lesser(
-        regions.page_size, rows_end - (page - regions.leaves) * regions.page_size
-    )
-    counters[DISTANCES] += 1
-    row = part(search.row, 0, len(query.values))
-    widen(
-        part(segment.file.data, _row_offset(segment, position, page), shape.row_bytes),
-        shape.stored_type,
-        shape.columns,
-        row,
-    )
-    return distance(shape.metric, query.values, row, segment.model.scales)
+    query.counters[DISTANCES] += 1
+    content = part(segment.file.data, query.leaf.origin + position * shape.row_bytes, shape.row_bytes)
+    widen(content, shape.stored_type, shape.columns, search.row)
+    return distance(shape.metric, query.values, search.row, segment.model.scales)
+
+
+@inline
+def farthest_hit(query: Query, k: int) -> float:
+    farthest = query.distances[0]
+    for hit in range(1, k):
+        farthest = greater(farthest, query.distances[hit])
+    return farthest
 
 
 @kernel
-def _offer(search: Search, query: Query, position: int, gap: float) -> bool:
-    """Keep a row that is within the limit. False if a greater id at this distance would not be kept."""
-    task, segment, counters = search.task, search.task.segment, query.counters
-    if task.goal == COUNT:
-        counters[HITS] += 1
-        return True
-    if gap < task.after_distance:
-        return True
-    page = _id_page(segment, position)
-    if not can_afford(query, page, page, 0):
+def _replace_farthest(search: Search, query: Query, gap: float, row_id: int) -> bool:
+    if not query.is_heap:
+        heapify_hits(query.distances, query.ids, search.task.k)
+        query.is_heap = 1
+    if not precedes(gap, row_id, query.distances[0], query.ids[0]):
         return False
-    counters[OTHER_PAGES] += read_page(segment.file, query.pages, page)
-    row_id = as_longs(part(segment.file.data, _id_offset(segment, position), 8))[0]
-    hits = counters[HITS]
-    if task.goal != NEAREST:
-        if search.found < len(search.found_ids):
-            search.found_distances[search.found], search.found_ids[search.found] = gap, row_id
-            search.found_queries[search.found] = query.number
-        search.found += 1
-        counters[HITS] = hits + 1
-        return True
-    if not precedes(task.after_distance, task.after_id, gap, row_id):
-        return True
-    if hits < task.k:
-        query.distances[hits], query.ids[hits], counters[HITS] = gap, row_id, hits + 1
-        if hits + 1 < task.k:
-            return True
-        heapify_hits(query.distances, query.ids, task.k)
-    elif precedes(gap, row_id, query.distances[0], query.ids[0]):
-        sink_hit(query.distances, query.ids, hits, 0, gap, row_id)
-    else:
-        return False
+    sink_hit(query.distances, query.ids, search.task.k, 0, gap, row_id)
     query.limit = query.distances[0]
     tighten(search, query)
     return True
 
 
 @inline
+def _offer(search: Search, query: Query, position: int, gap: float) -> bool:
+    """Keep a row that is within the limit. False if a greater id at this distance would not be kept."""
+    task, segment, counters = search.task, search.task.segment, query.counters
+    hits = counters[HITS]
+    if task.goal == COUNT:
+        counters[HITS] = hits + 1
+        return True
+    if gap < task.after_distance:
+        return True
+    if not _holds(query.id_page, position) and not _turn_to_ids(segment, query, position):
+        return False
+    row_id = as_longs(part(segment.file.data, query.id_page.origin + 8 * position, 8))[0]
+    if task.goal != NEAREST:
+        if search.found < len(search.found_ids):
+            search.found_distances[search.found], search.found_ids[search.found] = gap, row_id
+            search.found_queries[search.found] = query.number
+        search.found += 1
+        counters[HITS] = hits + 1
+    elif precedes(task.after_distance, task.after_id, gap, row_id):
+        if hits == task.k:
+            return _replace_farthest(search, query, gap, row_id)
+        query.distances[hits], query.ids[hits], counters[HITS] = gap, row_id, hits + 1
+        if hits + 1 == task.k:
+            query.limit = farthest_hit(query, task.k)
+            tighten(search, query)
+    return True
+
+
+@kernel
 def settle(search: Search, query: Query, position: int, rows_end: int) -> None:
     gap = _measure(search, query, position, rows_end)
     if gap <= query.limit:
@@ -193,31 +222,56 @@ def settle_identical(search: Search, query: Query, start: int, end: int, rows_en
 
 
 @kernel
-def settle_candidates(search: Search, query: Query) -> None:
-    """Measure the waiting candidates, least bound first, since each hit may rule out the rest."""
-    task, candidates, count = search.task, query.candidates, 0
-    for index in range(query.candidate_count):
-        candidates[count] = candidates[index]
-        count += rank_of(candidates[index]) <= query.reach
-    query.counters[CANDIDATES] += count
-    query.candidate_count = 0
-    in_order = task.goal == NEAREST and count + query.counters[HITS] > task.k + 4
-    if in_order:
-        for hole in range((count >> 1) - 1, -1, -1):
-            sink(candidates, count, hole, candidates[hole])
-    ahead = lesser(quotient(_BYTES_AHEAD, task.segment.model.shape.row_bytes) + 1, _MOST_ROWS_AHEAD)
+def _settle_in_order(search: Search, query: Query, count: int) -> None:
+    """Least bound first, since each hit may rule out the rest."""
+    segment, candidates = search.task.segment, query.candidates
+    for hole in range((count >> 1) - 1, -1, -1):
+        sink(candidates, count, hole, candidates[hole])
+    ahead = lesser(quotient(_BYTES_AHEAD, segment.model.shape.row_bytes) + 1, _MOST_ROWS_AHEAD)
     # The heap shrinks from the back, and leaves there the next few candidates, already on their way.
     heap_size = count
     for index in range(count - 1, -1, -1):
-        while heap_size > greater(index - ahead, 0):
-            heap_size -= 1
-            if in_order:
-                least = candidates[0]
-                sink(candidates, heap_size, 0, candidates[heap_size])
-                candidates[heap_size] = least
-            if rank_of(candidates[heap_size]) <= query.reach:
-                expect_row(search, payload_of(candidates[heap_size]))
-        if rank_of(candidates[index]) <= query.reach:
-            settle(search, query, payload_of(candidates[index]), task.segment.positions)
-        elif in_order:
+        while heap_size > greater(index - ahead, 0) and rank_of(candidates[0]) <= query.reach:
+            heap_size, least = heap_size - 1, candidates[0]
+            sink(candidates, heap_size, 0, candidates[heap_size])
+            candidates[heap_size] = least
+            expect_row(search, payload_of(least))
+        if index < heap_size or rank_of(candidates[index]) > query.reach:
             break
+        settle(search, query, payload_of(candidates[index]), segment.positions)
+
+
+@kernel
+def settle_all(search: Search, query: Query, positions: Longs) -> None:
+    """Measure the rows at the payloads of `positions`, as they come."""
+    segment = search.task.segment
+    # Rows this short arrive several to a cache line, and the CPU overlaps their loads by itself.
+    is_quick = segment.model.shape.row_bytes <= _CACHE_LINE and not segment.file.newly_checked
+    ahead = (
+        0 if is_quick else lesser(quotient(_BYTES_AHEAD, segment.model.shape.row_bytes) + 1, _MOST_ROWS_AHEAD)
+    )
+    for index in range(-ahead, len(positions)):
+        if ahead and index + ahead < len(positions):
+            expect_row(search, payload_of(positions[index + ahead]))
+        if index >= 0:
+            position = payload_of(positions[index])
+            gap = _measure(search, query, position, segment.positions)
+            if gap <= query.limit:
+                _offer(search, query, position, gap)
+
+
+@kernel
+def settle_candidates(search: Search, query: Query) -> None:
+    """Measure the waiting candidates that are still within reach."""
+    task, candidates, count = search.task, query.candidates, 0
+    farthest = ranked(query.reach, 0xFFFFFFFF)
+    for index in range(query.candidate_count):
+        candidate = candidates[index]
+        candidates[count] = candidate
+        count += candidate <= farthest
+    query.counters[CANDIDATES] += count
+    query.candidate_count = 0
+    if task.goal == NEAREST and count + query.counters[HITS] > task.k + (task.k >> 2) + 4:
+        _settle_in_order(search, query, count)
+    else:
+        settle_all(search, query, part(candidates, 0, count))

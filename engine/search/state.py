@@ -67,6 +67,16 @@ class Task(Struct):
     totals: Longs
 
 
+class Recent(Struct):
+    """The page of one region that a query read last, which its next row often shares."""
+
+    start: int
+    end: int
+    """The positions that it holds."""
+    origin: int
+    """Where position 0 would lie in the file, if the region went on as this page does."""
+
+
 class Query(Struct):
     """One query's progress through one segment. The fields that a sweep touches come first."""
 
@@ -82,6 +92,8 @@ class Query(Struct):
     seeds: Ints
     """The runs scanned before the sweep, as node × 16 + slot."""
     seed_count: int
+    seeded_nodes: int
+    """Bit `node % 64` for each seed, to spare most nodes the look through them."""
     window_start: int
     window_end: int
     """Positions outside the window are not wanted."""
@@ -89,7 +101,10 @@ class Query(Struct):
     """In the metric's units: the radius, or the k-th distance so far."""
     distances: Doubles
     ids: Longs
-    """The hits so far: a max-heap once there are k."""
+    """The hits so far. They are made a max-heap when one first has to be replaced."""
+    is_heap: int
+    leaf: Recent
+    id_page: Recent
     values: Doubles
     slack: float
     product_unit: float
@@ -131,6 +146,9 @@ class Search(Struct):
     # Shared by the slots.
     point: Point
     row: Doubles
+    sorting: Doubles
+    offsets: Floats
+    fine_bounds: Floats
     accessed: PageSet
     frontier: Floats
     opened: Longs

@@ -6,9 +6,16 @@ reaches are tight, so a short descent seeds each query first.
 """
 
 import math
-import os
 
-from engine.ctree.strategies import ADS, BEST_FIRST, LIKELIEST_FIRST, MDS, ODS, expected_distances
+from engine.ctree.strategies import (
+    ADS,
+    BEST_FIRST,
+    LIKELIEST_FIRST,
+    MDS,
+    ODS,
+    expected_distances,
+    likely_distances,
+)
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.heaps import push, sink
 from engine.kernels.lanes import (
@@ -18,15 +25,13 @@ from engine.kernels.lanes import (
     lane,
     least_lane,
     load,
-    maximum,
     only,
     splat,
-    square_root,
     store,
 )
-from engine.kernels.scalars import lesser, lowest_one, payload_of, rank_of, ranked
+from engine.kernels.scalars import count_ones, lesser, lowest_one, payload_of, rank_of, ranked
 from engine.kernels.spans import Ints, part
-from engine.pager.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, MEAN_SQUARE, RUN, START, entry_of, spreads_of
+from engine.pager.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, RUN, START, entry_of
 from engine.search.admission import allowed_between, overlaps_window
 from engine.search.nodes import (
     announce_entry,
@@ -39,15 +44,13 @@ from engine.search.nodes import (
     refuse_node,
     run_pages,
 )
-from engine.search.runs import refine_survivors, scan_run
+from engine.search.runs import scan_run
 from engine.search.settle import can_afford, settle_candidates
 from engine.search.state import MOST_SEEDS, NEAREST, NO_PAGE_LIMIT, UNPROVEN, Query, Search
+from engine.search.survivors import refine_survivors
 from engine.sketch.space import UNBOUNDED
 
 _BOUNDS, _KEYS, FRONTIER_WORDS = 0, LANES, 2 * LANES
-_BETA = float(os.environ.get("BETA", 0.0))
-_GAMMA = float(os.environ.get("GAMMA", 0.0))
-_PREFETCH = 0
 
 
 @inline
@@ -63,13 +66,12 @@ def _open(search: Search, query: Query, strategy: int, number: int, at: int) -> 
         if strategy == ODS:
             keys = expected_distances(segment.nodes, node, keys, search.task.k)
         elif strategy != ADS:
-            inner = 0
-            for slot in range(LANES):
-                inner |= (entry_of(node, slot)[LINK] >= 0) << slot
-            ms = load(spreads_of(segment.nodes, node), MEAN_SQUARE)
-            keys = square_root(
-                maximum(keys * keys + ms * only(splat(-_BETA), inner, splat(_GAMMA)), splat(0.0))
-            )
+            keys = likely_distances(segment.nodes, node, keys)
+    elif count_ones(at_most(bounds, splat(0.0))) > 1:
+        # Inside several entries, the bounds say nothing; a poor first choice would loosen the reach for long.
+        keys = only(
+            centre_distances(segment, node, query) * splat(2.0**-30), at_most(bounds, splat(0.0)), bounds
+        )
     store(search.frontier, at * FRONTIER_WORDS + _BOUNDS, bounds)
     store(search.frontier, at * FRONTIER_WORDS + _KEYS, keys)
     search.opened[at] = number << LANES | ALL_LANES
@@ -151,6 +153,7 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
         if enough_rows >= 0:
             query.seeds[query.seed_count] = number * LANES + slot
             query.seed_count += 1
+            query.seeded_nodes |= 1 << (number & 63)
             if query.seed_count == MOST_SEEDS or (rows >= enough_rows and query.reach < UNBOUNDED):
                 settle_candidates(search, query)
                 return False
@@ -166,7 +169,7 @@ def _wanted_entries(search: Search, number: int, slots: Ints, masks: Ints) -> in
         query = search.queries[slots[index]]
         read_node(segment, query, number)
         mask = at_most(lower_bounds(segment, node, query), splat(query.reach))
-        for seed in range(query.seed_count):
+        for seed in range(query.seed_count * (query.seeded_nodes >> (number & 63) & 1)):
             mask &= ~((query.seeds[seed] >> 4 == number) << (query.seeds[seed] & 15))
         if len(search.windows):
             for slot in range(LANES):

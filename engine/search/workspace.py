@@ -1,10 +1,10 @@
 """Working memory for searches, lent to one thread at a time."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
+from engine.kernels.heaps import SORTING_ROOM
 from engine.kernels.lanes import padded
 from engine.kernels.spans import aligned_zeros
 from engine.kernels.tiles import PROBE_HEADER, TILE_ROWS
@@ -15,7 +15,7 @@ from engine.search.traversal import FRONTIER_WORDS
 from engine.segment import Segment
 from engine.sketch.space import new_point
 
-_MOST_SLOTS = int(os.environ.get("SLOTS", 512))
+_MOST_SLOTS = 512
 _SLOTS_BYTES = 48 << 20
 
 
@@ -61,6 +61,9 @@ class Workspaces:
             seeds=np.empty(slots * MOST_SEEDS, np.int32),
             point=new_point(self._shapes),
             row=aligned_zeros(each["values_each"], np.float64),
+            offsets=aligned_zeros(each["floats_each"], np.float32),
+            sorting=aligned_zeros(SORTING_ROOM, np.float64),
+            fine_bounds=np.empty(SURVIVOR_BATCH + TILE_ROWS, np.float32),
             accessed=empty_page_set(self._pages),
             frontier=aligned_zeros(self._nodes * FRONTIER_WORDS, np.float32),
             opened=np.empty(self._nodes, np.int64),

@@ -15,7 +15,8 @@ from engine.kernels.scalars import low_ones, quotient
 from engine.kernels.spans import Floats, Longs, part
 from engine.settings import Settings
 from engine.sketch.encode import embedded_points
-from engine.sketch.model import Model
+from engine.sketch.fit import FEW_DIMENSIONS
+from engine.sketch.model import Model, Shape
 
 _KMEANS_ROUNDS = 8
 _FITTED_ROWS = 4000
@@ -29,12 +30,15 @@ class Clusters:
     label: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def resolve_clustering(settings: Settings) -> str:
-    """What "auto" stands for. With sketches the papers' methods slow the build and not the queries."""
+def resolve_clustering(settings: Settings, shape: Shape) -> str:
+    """What "auto" stands for: the papers' methods, except with sketches, where they only cost time.
+
+    In few dimensions any clusters' boxes overlap more than the tree's own cuts do.
+    """
     if settings.clustering != "auto":
         return settings.clustering
     if settings.sketches:
-        return "kmeans"
+        return "none" if shape.dimensions <= FEW_DIMENSIONS else "kmeans"
     return "harp" if settings.tree == "ctree" else "spectral"
 
 

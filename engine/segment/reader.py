@@ -15,6 +15,7 @@ from engine.pager.nodes import NodeShape
 from engine.pager.reading import PageFile
 from engine.pager.writing import MemorySink
 from engine.segment.assembly import Assembly
+from engine.segment.finding import find_positions
 from engine.segment.layout import NO_ROOT, PADDING_ID, Header, Regions, node_shape, regions_of, unpack_header
 from engine.segment.spool import records_of
 from engine.settings import Settings
@@ -93,7 +94,7 @@ class Segment:
     def view(self) -> SegmentView:
         header = self.header
         return SegmentView(
-            file=self.pages.view(),
+            file=self.pages.view,
             regions=self.regions,
             model=model_over(header.shape, self._region(self.regions.model)),
             nodes=node_shape(header.tree, header.shape),
@@ -132,23 +133,9 @@ class Segment:
 
     def positions_of(self, ids: np.ndarray) -> np.ndarray:
         """Where each id lies, or -1."""
-        ids, least, greatest = np.asarray(ids, np.int64), self.header.least_id, self.header.greatest_id
-        positions = np.full(len(ids), -1)
-        wanted = np.flatnonzero((ids >= least) & (ids <= greatest))
-        if not len(wanted):
-            return positions
-        ids = ids[wanted]
-        # Ids are distinct, which confines each one's rank: to a single place if they have no gaps.
-        lows = np.maximum(self.rows - 1 - (greatest - ids), 0)
-        highs = np.minimum(ids - least, self.rows - 1)
-        while len(unsettled := np.flatnonzero(lows < highs)):
-            middles = (lows[unsettled] + highs[unsettled]) >> 1
-            is_below = self.ids_at(self._positions_ranked(middles)) < ids[unsettled]
-            lows[unsettled[is_below]] = middles[is_below] + 1
-            highs[unsettled[~is_below]] = middles[~is_below]
-        found = self._positions_ranked(lows)
-        has_gaps = greatest - least >= self.rows
-        positions[wanted] = np.where(self.ids_at(found) == ids, found, -1) if has_gaps else found
+        ids = np.ascontiguousarray(ids, np.int64)
+        positions = np.empty(len(ids), np.int64)
+        self.pages.read_with(find_positions, self.header, self.regions, ids, positions)
         return positions
 
     def chunks(

@@ -113,7 +113,7 @@ def write_segment(
     threads = min(thread_count(options.threads), max(2, int(working / _CHUNK_BYTES / 8)))
     advance = options.stage("partitioning", None)
     partitioner = Partitioner(model, nodes, part_rows, chunk_rows, threads, random, advance)
-    clustering = resolve_clustering(settings)
+    clustering = resolve_clustering(settings, model.shape)
     top = _top_level(partitioner, spool, sample, clustering, options.clusterer, settings.seed)
     del sample
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from engine.kernels.compiler import EntryPoint
 from engine.kernels.lanes import padded
-from engine.kernels.points import SCRATCH_POINTS, Points
+from engine.kernels.points import SAMPLE_SIZE, SCRATCH_POINTS, Points
 from engine.kernels.rows import widen
 from engine.kernels.scalars import quotient
 from engine.kernels.spans import Bytes, Doubles, Floats, Ints, part
@@ -76,7 +76,14 @@ def encode_rows(model: Model, records: np.ndarray, sketches: bool) -> Encoded:
 def points_of(tree_points: np.ndarray, order: np.ndarray, seed: int = 0) -> Points:
     stride = tree_points.shape[1]
     scratch = np.zeros(SCRATCH_POINTS * stride, np.float32)
-    return Points(coordinates=tree_points, stride=stride, order=order, scratch=scratch, seed=seed)
+    return Points(
+        coordinates=tree_points,
+        stride=stride,
+        order=order,
+        scratch=scratch,
+        sample=np.empty(SAMPLE_SIZE, np.float32),
+        seed=seed,
+    )
 
 
 def run_sketches(model: Model, records: np.ndarray, encoded: Encoded, order: np.ndarray) -> np.ndarray:

@@ -1,29 +1,35 @@
 """Fitting a model to a sample. A poor fit costs speed, never an answer."""
 
 import math
-import os
 
 import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.kernels.distances import HAMMING, INNER_PRODUCT
-from engine.kernels.lanes import padded
 from engine.kernels.norms import L1, L2, L_INFINITY
 from engine.pager.geometry import page_size
 from engine.settings import METRICS, STORED_TYPES, Settings
 from engine.sketch.encode import embedded_points
 from engine.sketch.extent import Extent
 from engine.sketch.grid import grid_bytes, grid_error
-from engine.sketch.model import BITS, GRID, PRINCIPAL, ROTATION_BLOCK, Model, Shape, new_model, rotated_room
+from engine.sketch.model import (
+    BITS,
+    GRID,
+    PRINCIPAL,
+    Model,
+    Shape,
+    new_model,
+    rotation_weights,
+)
 from engine.sketch.space import ROW_EXTENT, set_slack
 from engine.sketch.widths import PROBES, choose_widths
 
-FEW_DIMENSIONS = int(os.environ.get("FEW", 16))
+FEW_DIMENSIONS = 16
 """Up to here the tree does most of the pruning, and a query descends it alone."""
 
 _LEAST_ROWS_SKETCHED = 128
-_TREE_AXES = int(os.environ.get("TAX", 32))
-_SWEPT_RUN_ROWS = int(os.environ.get("RUN", 256))
+_TREE_AXES = 32
+_SWEPT_RUN_ROWS = 256
 _MOST_AXES = 1024
 _LEAST_STEP = 2.0**-60
 
@@ -92,7 +98,6 @@ def _choose_grid(shape: Shape) -> None:
     shape.run_rows = (
         16 if axes <= 4 else 32 if axes <= 8 else 64 if axes <= FEW_DIMENSIONS else _SWEPT_RUN_ROWS
     )
-    shape.run_rows = int(os.environ.get("GRUN", shape.run_rows))
     shape.run_bytes = grid_bytes(axes, shape.run_rows)
     shape.grid_error = grid_error(shape.norm, axes)
 
@@ -124,7 +129,7 @@ def _choose_principal(
     count = dimensions if affordable else min(_MOST_AXES, max(len(points) // 2, 1))
     axes = _principal_axes(points, count).astype(np.float32)
     coordinates = points.astype(np.float32) @ axes
-    shape.run_rows = _SWEPT_RUN_ROWS
+    shape.run_rows, mixing_defect = _SWEPT_RUN_ROWS, 0.0
     if shape.metric == HAMMING:
         shape.sketch, shape.coarse_bytes = BITS, -(-shape.row_bytes // 4) * 4
         shape.rotated_axes = shape.tree_axes = min(axes.shape[1], _TREE_AXES)
@@ -132,18 +137,16 @@ def _choose_principal(
         shape.sketch = PRINCIPAL
         choose_widths(shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, block_size)
         shape.tree_axes = min(shape.coarse_axes, _TREE_AXES)
-        _fit_codes(shape, arrays, points, coordinates if shape.rotated_axes else points)
+        mixing_defect = _fit_codes(shape, arrays, points, coordinates if shape.rotated_axes else points)
     shape.run_bytes = shape.run_rows * (4 + shape.coarse_bytes)
-    kept = axes[:, : shape.rotated_axes].astype(np.float64)
-    weights = np.zeros((padded(dimensions), rotated_room(shape)), np.float32)
-    weights[:dimensions, : shape.rotated_axes] = kept
-    arrays["rotation"] = weights.reshape(len(weights), -1, ROTATION_BLOCK).transpose(1, 0, 2)
-    return float(np.linalg.norm(kept.T @ kept - np.eye(shape.rotated_axes)))
+    arrays["rotation"], defect = rotation_weights(axes[:, : shape.rotated_axes], dimensions)
+    return defect + mixing_defect
 
 
 def _fit_codes(
     shape: Shape, arrays: dict[str, np.ndarray], points: np.ndarray, coordinates: np.ndarray
-) -> None:
+) -> float:
+    """Set the steps and ranges. Returns how far the mixing is from orthonormal."""
     squares = np.einsum("ij,ij->i", points, points)
 
     def heads(axes: int) -> np.ndarray:
@@ -154,6 +157,16 @@ def _fit_codes(
 
     # Ranges get a margin, because rows outside the sample lie a little farther out.
     head = heads(shape.coarse_axes)
+    defect = 0.0
+    if shape.rotated_axes:
+        # One step serves every byte, and the first axis would make it large. Any rotation shares it out.
+        mixing = np.linalg.qr(np.random.default_rng(0).standard_normal((head.shape[1],) * 2))[0]
+        mixed = head @ mixing
+        if np.ptp(mixed, axis=0).max() < 0.85 * np.ptp(head, axis=0).max():
+            head, shape.is_mixed = mixed, 1
+            square = np.eye(shape.coarse_bytes)
+            square[: len(mixing), : len(mixing)] = mixing
+            arrays["mixing"], defect = rotation_weights(square, shape.coarse_bytes)
     lows, highs = head.min(axis=0), head.max(axis=0)
     arrays["coarse_centre"] = (lows + highs) / 2
     shape.coarse_step = max(1.05 * float((highs - lows).max()) / 254, _LEAST_STEP)
@@ -167,3 +180,4 @@ def _fit_codes(
         arrays["fine_steps"] = np.maximum(1.2 * ranges / 255, _LEAST_STEP)
         usual_error = float(np.linalg.norm(arrays["fine_steps"])) / math.sqrt(12)
         shape.fine_error_step = usual_error / 24**2
+    return defect

@@ -1,6 +1,6 @@
 """Grid sketches: every axis of every point, as one byte on a grid laid over its run.
 
-A run's sketch is float32 `step`, float32 `lows[axes]`, and then for each group of 16 rows, axis by
+A run's sketch is float32 `lows[axes]`, float32 `step`, and then for each group of 16 rows, axis by
 axis, their codes. A point lies within `step × shape.grid_error` of `lows + step × codes`. Nothing
 is left out, so the grid bounds a distance from above as well as from below.
 """
@@ -8,14 +8,15 @@ is left out, so the grid bounds a distance from above as well as from below.
 import math
 
 from engine.kernels.compiler import EntryPoint, inline
-from engine.kernels.lanes import LANES, Lanes, at_most, load_codes, multiply_add, splat
-from engine.kernels.norms import L1, L2, accumulate, length_of
+from engine.kernels.lanes import LANES, Lanes, at_most, load, load_codes, multiply_add, splat, store
+from engine.kernels.norms import L1, L2, L_INFINITY, accumulate, combine
 from engine.kernels.points import Points, point_at
 from engine.kernels.scalars import greater, lesser, nearest_whole
 from engine.kernels.spans import Bytes, Floats, as_floats, part
 from engine.sketch.model import Shape
 
 _LEAST_STEP = 2.0**-100
+_AXES_BETWEEN_CHECKS = 32
 
 
 def grid_bytes(axes: int, run_rows: int) -> int:
@@ -28,8 +29,8 @@ def grid_error(norm: int, axes: int) -> float:
 
 
 @inline
-def frame_of(shape: Shape, run: Bytes) -> Floats:
-    """The step, then the lows."""
+def _frame_of(shape: Shape, run: Bytes) -> Floats:
+    """The lows, then the step."""
     return as_floats(part(run, 0, 4 + 4 * shape.tree_axes))
 
 
@@ -44,37 +45,63 @@ def encode_grids(shape: Shape, points: Points, out: Bytes) -> None:
     for start in range(0, len(points.order), shape.run_rows):
         end = lesser(start + shape.run_rows, len(points.order))
         run = part(out, start // shape.run_rows * shape.run_bytes, shape.run_bytes)
-        frame = frame_of(shape, run)
+        frame = _frame_of(shape, run)
         extent = _LEAST_STEP
         for axis in range(shape.tree_axes):
             low = high = point_at(points, start)[axis]
             for index in range(start, end):
                 coordinate = point_at(points, index)[axis]
                 low, high = lesser(low, coordinate), greater(high, coordinate)
-            frame[1 + axis] = low
+            frame[axis] = low
             extent = greater(extent, high - low)
-        frame[0] = extent / 255.0
-        per_step = 1.0 / frame[0]
+        frame[shape.tree_axes] = extent / 255.0
+        per_step = 1.0 / frame[shape.tree_axes]
         for row in range(end - start):
             point, codes = point_at(points, start + row), _codes_of(shape, run, row & -LANES)
             for axis in range(shape.tree_axes):
-                codes[axis * LANES + (row & 15)] = int(
-                    nearest_whole((point[axis] - frame[1 + axis]) * per_step)
-                )
+                codes[axis * LANES + (row & 15)] = int(nearest_whole((point[axis] - frame[axis]) * per_step))
 
 
 @inline
-def grid_distances(shape: Shape, run: Bytes, first_row: int, query: Floats, limit: float) -> Lanes:
-    """From the query to one group's grid points. It stops short once all are past the limit."""
-    frame, codes = frame_of(shape, run), _codes_of(shape, run, first_row)
-    step, reduced = splat(frame[0]), splat(0.0)
-    for first in range(0, shape.tree_axes, 16):
-        for axis in range(first, lesser(first + 16, shape.tree_axes)):
-            offset = splat(frame[1 + axis]) - splat(query[axis])
-            reduced = accumulate(
-                shape.norm, reduced, multiply_add(load_codes(codes, axis * LANES), step, offset)
-            )
-        lengths = length_of(shape.norm, reduced)
-        if not at_most(lengths, splat(limit)):
+def grid_step(shape: Shape, run: Bytes) -> float:
+    return _frame_of(shape, run)[shape.tree_axes]
+
+
+@inline
+def offsets_from(shape: Shape, run: Bytes, query: Floats, out: Floats) -> None:
+    """From the query to the grid's lows. The spare lanes, read from the rest of the run, mean nothing."""
+    for axis in range(0, shape.tree_axes, LANES):
+        store(out, axis, load(as_floats(run), axis) - load(query, axis))
+
+
+@inline
+def _gap(codes: Bytes, step: Lanes, offsets: Floats, axis: int) -> Lanes:
+    return multiply_add(load_codes(codes, axis * LANES), step, splat(offsets[axis]))
+
+
+@inline
+def _reduced_distances(norm: int, codes: Bytes, step: Lanes, offsets: Floats, limit: Lanes) -> Lanes:
+    # Two sums, so that a step need not wait for the last.
+    even = odd = splat(0.0)
+    if len(offsets) & 1:
+        odd = accumulate(norm, odd, _gap(codes, step, offsets, 0))
+    for axis in range(len(offsets) & 1, len(offsets), 2):
+        even = accumulate(norm, even, _gap(codes, step, offsets, axis))
+        odd = accumulate(norm, odd, _gap(codes, step, offsets, axis + 1))
+        if axis & (_AXES_BETWEEN_CHECKS - 2) == _AXES_BETWEEN_CHECKS - 2 and not at_most(
+            combine(norm, even, odd), limit
+        ):
             break
-    return lengths
+    return combine(norm, even, odd)
+
+
+@inline
+def grid_distances(shape: Shape, run: Bytes, first_row: int, offsets: Floats, limit: Lanes) -> Lanes:
+    """Reduced, from the query to one group's grid points. It stops short once all are past the limit."""
+    codes, step = _codes_of(shape, run, first_row), splat(grid_step(shape, run))
+    # A constant norm gives each its own loop, with no choice inside.
+    if shape.norm == L2:
+        return _reduced_distances(L2, codes, step, offsets, limit)
+    if shape.norm == L1:
+        return _reduced_distances(L1, codes, step, offsets, limit)
+    return _reduced_distances(L_INFINITY, codes, step, offsets, limit)

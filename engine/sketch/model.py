@@ -31,6 +31,8 @@ class Shape(Struct):
     """0 if the space is not rotated."""
     coarse_axes: int
     coarse_bytes: int
+    is_mixed: int
+    """Whether the coarse head is rotated once more, to spread its range evenly over its bytes."""
     fine_axes: int
     fine_bytes: int
     """0 if there is no fine sketch."""
@@ -57,10 +59,22 @@ class Model(Struct):
     fine_steps: Floats
     rotation: Floats
     """For each ROTATION_BLOCK axes, their weights on one dimension after another."""
+    mixing: Floats
 
 
-def rotated_room(shape: Shape) -> int:
-    return -(-shape.rotated_axes // ROTATION_BLOCK) * ROTATION_BLOCK
+def rotated_room(axes: int) -> int:
+    return -(-axes // ROTATION_BLOCK) * ROTATION_BLOCK
+
+
+def rotation_weights(axes: np.ndarray, dimensions: int) -> tuple[np.ndarray, float]:
+    """Columns that are axes, laid out as a rotation; and how far rounding leaves them from orthonormal."""
+    weights = np.zeros((padded(dimensions), rotated_room(axes.shape[1])), np.float32)
+    weights[: len(axes), : axes.shape[1]] = axes
+    stored = weights[:, : axes.shape[1]].astype(np.float64)
+    defect = float(np.linalg.norm(stored.T @ stored - np.eye(axes.shape[1])))
+    return weights.reshape(len(weights), weights.shape[1] // ROTATION_BLOCK, ROTATION_BLOCK).transpose(
+        1, 0, 2
+    ), defect
 
 
 def _arrays(shape: Shape) -> dict[str, tuple[str, int]]:
@@ -70,7 +84,8 @@ def _arrays(shape: Shape) -> dict[str, tuple[str, int]]:
         "coarse_centre": ("<f8", padded(shape.coarse_bytes) if shape.sketch == PRINCIPAL else 0),
         "fine_lows": ("<f8", shape.fine_bytes),
         "fine_steps": ("<f4", shape.fine_bytes),
-        "rotation": ("<f4", rotated_room(shape) * padded(shape.dimensions)),
+        "rotation": ("<f4", rotated_room(shape.rotated_axes) * padded(shape.dimensions)),
+        "mixing": ("<f4", shape.is_mixed * rotated_room(shape.coarse_bytes) * padded(shape.coarse_bytes)),
     }
 
 

@@ -36,7 +36,7 @@ from engine.kernels.spans import Bytes, Floats, Ints, as_bytes, part
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import PROBE_HEADER, SHIFT, greatest_probe_code
 from engine.sketch.model import Model, Shape
-from engine.sketch.space import Point, head_of
+from engine.sketch.space import Point, coarse_head_of, head_of
 
 ANY_ERROR = 255
 _LOOSE = 1 << 30
@@ -64,7 +64,7 @@ def _clipped(lanes: WideLanes, low: float, high: float) -> WideLanes:
 def encode_coarse(model: Model, point: Point, out: Ints) -> None:
     """Write a row's bias and then its codes, offset by 128. `out` has room for whole lanes."""
     shape = model.shape
-    head = head_of(shape, point, shape.coarse_axes, shape.coarse_bytes)
+    head = coarse_head_of(model, point)
     codes = as_bytes(part(out, 1, len(out) - 1))
     errors = squares = splat_wide(0.0)
     for axis in range(0, len(head), LANES):
@@ -102,7 +102,7 @@ def encode_fine(model: Model, point: Point, out: Bytes) -> None:
 def prepare_probe(model: Model, point: Point, probe: Ints, terms: ProbeTerms, fine_query: Floats) -> None:
     """Code a query for both sketches. One far outside the rows' range gets a coarser scale, not clipped."""
     shape = model.shape
-    head = head_of(shape, point, shape.coarse_axes, shape.coarse_bytes)
+    head = coarse_head_of(model, point)
     largest = splat_wide(0.0)
     for axis in range(0, len(head), LANES):
         steps = (load_wide(head, axis) - load_wide(model.coarse_centre, axis)) * splat_wide(

@@ -35,7 +35,7 @@ from engine.kernels.distances import (
 )
 from engine.kernels.lanes import LANES, load_wide, multiply_add, only, padded, splat_wide, store, total
 from engine.kernels.norms import L1, float32_slack
-from engine.kernels.scalars import greater, lesser, low_ones, quotient
+from engine.kernels.scalars import greater, lesser, low_ones
 from engine.kernels.spans import Doubles, Floats, aligned_zeros, part
 from engine.kernels.structs import Struct
 from engine.sketch.model import PRINCIPAL, ROTATION_BLOCK, Model, Shape, rotated_room
@@ -56,6 +56,7 @@ class Point(Struct):
     coordinates: Doubles
     """After rotation; the same memory as `centred` if there is none."""
     head: Doubles
+    mixed: Doubles
     squares: float
     product_unit: float
     slack: float
@@ -63,8 +64,10 @@ class Point(Struct):
 
 def new_point(shapes: list[Shape]) -> Point:
     """A point with room for any of these models."""
-    size = max(max(padded(shape.dimensions), rotated_room(shape)) for shape in shapes) + 2 * LANES
-    return Point(room=aligned_zeros(3 * size, np.float64))
+    size = (
+        max(max(padded(shape.dimensions), rotated_room(shape.rotated_axes)) for shape in shapes) + 3 * LANES
+    )
+    return Point(room=aligned_zeros(4 * size, np.float64))
 
 
 def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
@@ -93,10 +96,10 @@ def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
 @inline
 def _lay_out(shape: Shape, point: Point) -> None:
     room = point.room
-    third = quotient(len(room), 3)
+    share = len(room) >> 2
     point.centred = part(room, 0, (shape.dimensions + LANES - 1) & -LANES)
-    point.coordinates = part(room, third if shape.rotated_axes else 0, third)
-    point.head = part(room, 2 * third, third)
+    point.coordinates = part(room, share if shape.rotated_axes else 0, share)
+    point.head, point.mixed = part(room, 2 * share, share), part(room, 3 * share, share)
 
 
 @kernel
@@ -194,6 +197,15 @@ def head_of(shape: Shape, point: Point, axes: int, width: int) -> Doubles:
     if axes < shape.dimensions:
         head[axes] = math.sqrt(greater(point.squares - total(squares), 0.0))
     return head
+
+
+@kernel
+def coarse_head_of(model: Model, point: Point) -> Doubles:
+    head = head_of(model.shape, point, model.shape.coarse_axes, model.shape.coarse_bytes)
+    if not model.shape.is_mixed:
+        return head
+    _rotate(model.mixing, head, model.shape.coarse_bytes, point.mixed)
+    return part(point.mixed, 0, len(head))
 
 
 @kernel

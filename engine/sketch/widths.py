@@ -1,7 +1,6 @@
 """How many bytes each principal sketch gets: the widths that a simulated search finds cheapest."""
 
 import math
-import os
 
 import numpy as np
 
@@ -10,19 +9,46 @@ from engine.sketch.model import Shape
 
 PROBES = 64
 
-_WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
+_WIDTHS = (
+    8,
+    16,
+    24,
+    32,
+    40,
+    48,
+    64,
+    80,
+    96,
+    112,
+    128,
+    144,
+    160,
+    192,
+    208,
+    224,
+    240,
+    256,
+    320,
+    384,
+    512,
+    640,
+    768,
+    1024,
+)
 _NEIGHBOURS = 10
 _RANKS = 16
+_LEAST_UNROTATED = 64
+_MOST_UNROTATED = 8192  # so that sums of byte products stay under 2²⁸
 
 # In CPU cycles, between what a batch and a single query pay.
 _PER_BYTE_SWEPT = 1 / 80
-_PER_FETCH = 50.0
-_PER_FINE_BYTE = 1 / 5
-_PER_LEAF = 250.0
-_PER_ROW_BYTE = 1 / 6
+_PER_FETCH = 110.0
+_PER_FINE_BYTE = 1 / 4
+_PER_LEAF = 300.0
+_PER_ROW_BYTE = 1 / 2
 _PER_WEIGHT = 1 / 10
 
-_MOST_OF_FLOAT32_SIZE = 1.34
+_MOST_OF_FLOAT32_SIZE = 1.345
 _ID_BYTES = 12
 
 
@@ -82,7 +108,8 @@ def choose_widths(
         bounds = (
             head + (np.sqrt(probe_tails, dtype=np.float32)[:, None] - np.sqrt(tails, dtype=np.float32)) ** 2
         )
-        coarse[axes], done = survivors(bounds, coarse_error(ranges.max(), axes)), axes
+        mixed_range = min(ranges.max(), 1.1 * math.sqrt(np.mean(ranges[:axes] ** 2)))
+        coarse[axes], done = survivors(bounds, coarse_error(mixed_range, axes)), axes
         if width % 16 == 0 or axes == available:
             fine_error = 1.3 * float(np.linalg.norm(ranges[:axes])) / 255 / math.sqrt(12)
             fine[axes - (width % 16 == 0 and axes < available)] = survivors(bounds, fine_error)
@@ -116,13 +143,9 @@ def choose_widths(
         for fine_axes in (0, *fine)
         if not fine_axes or fine_axes >= coarse_axes - 1
     ]
-    if dimensions > 2 * _WIDTHS[3]:
+    if _LEAST_UNROTATED <= dimensions <= _MOST_UNROTATED:
         # Where no axes stand out, as in noise, rotating gains nothing.
         error = coarse_error(float(np.ptp(points, axis=0).max()), dimensions)
         options.append((dimensions, 0, 0, survivors(gaps, error)))
     shape.coarse_axes, shape.fine_axes, shape.rotated_axes, _ = min(options, key=lambda option: cost(*option))
-    if os.environ.get("WIDTHS"):
-        a, b = map(int, os.environ["WIDTHS"].split(","))
-        shape.coarse_axes, shape.fine_axes = min(a - 1, dimensions), min(max(b - 2, 0), dimensions)
-        shape.rotated_axes = max(shape.coarse_axes, shape.fine_axes)
     shape.coarse_bytes, shape.fine_bytes = coarse_bytes(shape.coarse_axes), fine_bytes(shape.fine_axes)

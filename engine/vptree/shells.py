@@ -9,7 +9,7 @@ import math
 
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, minimum, splat
-from engine.kernels.norms import distances_to
+from engine.kernels.norms import L2, distances_to
 from engine.kernels.points import Points, point_at
 from engine.kernels.spans import Floats, part
 from engine.pager.nodes import NodeShape, stretch_intervals
@@ -46,7 +46,11 @@ def shell_lower_bounds(shape: NodeShape, bounds: Floats, query: Floats) -> Lanes
 
     Radii and distances were both rounded, so each distance gives up the slack of both.
     """
-    distances = distances_to(shape.norm, query, vantage_points_of(shape, bounds))
+    vantages = vantage_points_of(shape, bounds)
+    # As a constant, the usual norm gets a loop with no choice inside.
+    distances = (
+        distances_to(L2, query, vantages) if shape.norm == L2 else distances_to(shape.norm, query, vantages)
+    )
     at_least = distances * splat(1.0 - 3.0 * shape.slack)
     at_most = distances * splat(1.0 + 3.0 * shape.slack)
     shells = shells_of(shape, bounds)
