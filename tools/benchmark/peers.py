@@ -1,6 +1,7 @@
 """The exact peers that search in memory. One that is not installed is left out."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,9 +19,9 @@ from tools.datasets import appearing
 # Beyond this, a k-d tree takes long to build and loses to a scan under the Euclidean metric.
 MOST_TREE_DIMENSIONS = 64
 MOST_PANORAMA_ROWS = 2_000_000
-PANORAMA_LEVELS = 8
+PANORAMA_LEVELS, PANORAMA_BLOCK = 8, 512
 # Matrix products gain from a batch up to their block of 4,096 queries. Other peers take each query alone.
-PRODUCT_BATCH, THREAD_BATCH = 4096, 32
+PRODUCT_BATCH, JOB_BATCH, THREAD_BATCH = 4096, 512, 32
 _MINKOWSKI = {"manhattan": 1.0, "chebyshev": np.inf}
 
 Query = Callable[[np.ndarray, Any], Any]
@@ -34,6 +35,7 @@ class Peer(NamedTuple):
     nearest: Query
     within: Query | None = None
     counts: Query | None = None
+    greatest_k: float = np.inf
 
 
 @cache
@@ -103,7 +105,7 @@ def faiss_peers(run: Run, work: Workload, **options: Any) -> Iterator[Peer]:
     yield flat_peer(flat, True, **options)
     # Its rotation centres the rows, which keeps differences and not inner products.
     if work.metric != "inner_product" and 2 * PANORAMA_LEVELS <= width < rows <= MOST_PANORAMA_ROWS:
-        recipe = f"PCA{width},FlatL2Panorama{PANORAMA_LEVELS}_512"
+        recipe = f"PCA{width},FlatL2Panorama{PANORAMA_LEVELS}_{PANORAMA_BLOCK}"
         file = faiss_file(work, "panorama", lambda: faiss_index(points, recipe))
         index = run.once(file, lambda: faiss.read_index(file))
         yield Peer(
@@ -111,6 +113,7 @@ def faiss_peers(run: Run, work: Workload, **options: Any) -> Iterator[Peer]:
             THREAD_BATCH,
             lambda queries, k: index.search(queries, k, **options),
             lambda queries, radius: index.range_search(queries, radius**2, **options),
+            greatest_k=PANORAMA_BLOCK,
         )
 
 
@@ -141,10 +144,20 @@ def sklearn_peer(run: Run, work: Workload, threads: int, algorithm: str = "auto"
     metric = work.metric if work.metric in _MINKOWSKI else "euclidean"
     model = NearestNeighbors(algorithm=algorithm, metric=metric)
     model = run.once((work.key, "scikit-learn", algorithm), lambda: model.fit(points))
-    model.set_params(n_jobs=threads)
+    threaded = copy(model).set_params(n_jobs=threads)
+
+    def suited(queries: np.ndarray) -> Any:
+        """Sharing a tree's queries among jobs costs about 10 ms a call."""
+        return threaded if len(queries) >= JOB_BATCH else model
+
     is_tree = algorithm == "ball_tree"
-    name, batch = ("BallTree", THREAD_BATCH) if is_tree else ("scikit-learn", PRODUCT_BATCH)
-    return Peer(name, batch, model.kneighbors, model.radius_neighbors)
+    name, batch = ("BallTree", JOB_BATCH) if is_tree else ("scikit-learn", PRODUCT_BATCH)
+    return Peer(
+        name,
+        batch,
+        lambda queries, k: suited(queries).kneighbors(queries, k),
+        lambda queries, radius: suited(queries).radius_neighbors(queries, radius),
+    )
 
 
 def _hamming_peers(run: Run, work: Workload) -> Iterator[Peer]:
@@ -186,7 +199,11 @@ def contender(peer: Peer, work: Workload, ask: Query, argument: Any) -> Contende
 
 
 def nearest(run: Run, work: Workload, threads: int, k: int = 10) -> list[Contender]:
-    return [contender(peer, work, peer.nearest, k) for peer in all_peers(run, work, threads)]
+    return [
+        contender(peer, work, peer.nearest, k)
+        for peer in all_peers(run, work, threads)
+        if k <= peer.greatest_k
+    ]
 
 
 def within(run: Run, work: Workload, threads: int, radius: float, counting: bool = False) -> list[Contender]:

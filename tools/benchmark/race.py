@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 WHOLE_BATCH = 1 << 62
 PROBE_SECONDS, TURN_SECONDS, RACE_SECONDS = 0.012, 0.1, 0.4
-FEWEST_QUERIES, PROBE_QUERIES = 8, 128
+FEWEST_QUERIES, SAMPLE_QUERIES, PROBE_QUERIES = 8, 64, 128
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 6
 # How much slower than the best a peer may be, and stay: after its probe, and after a round.
 PROBE_MARGIN, ROUND_MARGIN = 3.0, 1.25
@@ -65,11 +65,11 @@ class _Entry:
     def __init__(self, contender: Contender, queries: np.ndarray, batch: int) -> None:
         self.contender, self._queries, self._batch = contender, queries, batch
         self._fewest = min(max(min(contender.fair_batch, batch), FEWEST_QUERIES), len(queries))
-        self._count = min(self._fewest, PROBE_QUERIES) if contender.divisible else len(queries)
+        self.count = min(self._fewest, PROBE_QUERIES) if contender.divisible else len(queries)
         self.best = self.probed = np.inf
 
     def _turn(self) -> float:
-        queries, call = self._queries[: self._count], self.contender.call
+        queries, call = self._queries[: self.count], self.contender.call
         calls = [queries[start : start + self._batch] for start in range(0, len(queries), self._batch)]
         seconds, answers = timed(lambda: [call(each) for each in calls])
         if self.contender.check:
@@ -81,15 +81,17 @@ class _Entry:
         if self.contender.divisible:
             self.contender.call(self._queries[:1])
         self.probed = self._turn()
-        if self.probed * self._count < TURN_SECONDS / 2:  # so that one hiccup does not drop a peer
+        if self.probed * self.count < TURN_SECONDS / 2:  # so that one hiccup does not drop a peer
             self.probed = min(self.probed, self._turn())
-        while self.probed * self._count < PROBE_SECONDS and self._count < len(self._queries):
-            self._count = min(4 * self._count, len(self._queries))
+        while self.probed * self.count < PROBE_SECONDS and self.count < len(self._queries):
+            self.count = min(4 * self.count, len(self._queries))
             self.probed = min(self.probed, self._turn())
         if self.contender.divisible:
-            count = max(int(TURN_SECONDS / self.probed), self._fewest)
+            # Queries differ in cost, so a turn is stretched to hold a fair sample of them.
+            sample = min(SAMPLE_QUERIES, int(RACE_SECONDS / self.probed))
+            count = max(int(TURN_SECONDS / self.probed), sample, self._fewest)
             whole_calls = count - count % self._batch
-            self._count = min(whole_calls or count, len(self._queries))
+            self.count = min(whole_calls or count, len(self._queries))
 
     def take_turn(self) -> None:
         self.best = min(self.best, self._turn())
@@ -107,6 +109,9 @@ def race(
     with threadpool_limits(threads):
         for entry in (*mine, *theirs):
             entry.probe()
+        if batch == 1:  # our own variants are compared on the same queries
+            for entry in mine:
+                entry.count = min(each.count for each in mine)
         left = [each for each in theirs if each.probed <= PROBE_MARGIN * min(peer.probed for peer in theirs)]
         start = time.perf_counter()
         for rounds in range(1, MOST_ROUNDS + 1):

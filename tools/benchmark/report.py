@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from tools.benchmark.results import Results, Row, figure
 from tools.benchmark.sections import SECTIONS
@@ -67,6 +67,7 @@ def _plot_recall(rows: list[Row]) -> Figure:
         axes.plot(*zip(*sorted(points), strict=True), marker="o", markersize=4, color=colour, label=name)
     axes.axhline(0.95, color="grey", linestyle=":")
     axes.set(xscale="log", xlabel="pages read per query", ylabel="recall@10", title="sift")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)

@@ -54,10 +54,11 @@ def estimators(run: Run) -> None:
 def _cluster(workers: int) -> Iterator[Any]:
     from distributed import Client, LocalCluster
 
+    no_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     # Dask would count mapped pages against a memory limit.
-    options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
+    options = {"host": "127.0.0.1", "memory_limit": 0, "scheduler_kwargs": no_dashboard}
     with (
-        LocalCluster(n_workers=workers, threads_per_worker=1, **options) as cluster,
+        LocalCluster(n_workers=workers, threads_per_worker=1, dashboard_address=None, **options) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
