@@ -1,5 +1,6 @@
 """A write that fails, or loses power, at any step leaves the old state or the new."""
 
+import resource
 import shutil
 from itertools import count
 
@@ -151,6 +152,21 @@ def test_the_power_fails_at_every_step(tmp_path, old, disk, operation):
         assert rows == new.rows
         assert engine.verify(image / "index").problems == []
     cuts.close()
+
+
+def test_a_catalog_that_cannot_grow_fails_inside_lmdb(path):
+    engine.build(path, np.empty((0, 500)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with engine.open(path, writable=True) as index:
+        index.add(np.zeros(500))
+        resource.setrlimit(resource.RLIMIT_FSIZE, ((path / "catalog.mdb").stat().st_size, limits[1]))
+        try:
+            with pytest.raises(OSError, match="Cannot write the catalog"):
+                index.add(np.ones((100, 500)))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert index.add(np.ones(500)).tolist() == [1]
+    assert engine.verify(path).problems == []
 
 
 def test_killed_writers_lose_nothing(tmp_path):
