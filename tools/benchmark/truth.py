@@ -96,7 +96,7 @@ class Space:
         if self.metric == "haversine":
             return np.asarray(2 * EARTH_RADIUS * np.arcsin(np.minimum(np.sqrt(sums) / 2, 1)))
         if self.metric == "cosine":
-            return sums / 2
+            return np.asarray(sums / 2)
         return np.asarray(np.sqrt(sums)) if self.metric in ("euclidean", "seuclidean") else sums
 
     def between(self, rows: np.ndarray, queries: np.ndarray) -> np.ndarray:
