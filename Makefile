@@ -9,10 +9,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.core
 	$(BIN)/nearpage demo
 
-# Compiling first saves each worker from compiling the same kernels.
+# Compiling first saves each worker from doing so. The workers fill the cores, so BLAS gets one thread.
 test: $(VENV)/.test
 	$(BIN)/python -c "import engine; engine.warmup()"
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -184,7 +184,7 @@ def test_querying_a_plain_index_imports_no_heavy_library(audits):
 import sys, numpy, engine
 index = engine.open(sys.argv[1])
 index.search(numpy.zeros((2, 3))), index.search_radius([0, 0, 0], 1), index.get([0]), index.info
-print([name for name in ("sklearn", "scipy.linalg", "scipy.sparse", "pyarrow", "duckdb") if name in sys.modules])
+print(sorted({"sklearn", "scipy.linalg", "scipy.sparse", "pyarrow", "duckdb"} & set(sys.modules)))
 """
     command = [sys.executable, "-c", script, audits("grid", "ctree").index.path]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True) == "[]\n"

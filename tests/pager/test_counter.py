@@ -85,7 +85,7 @@ def test_a_named_strategy_counts_the_same_in_any_batch(audit, strategy):
 def test_a_shared_sweep_counts_each_page_that_it_reads_once(audit, copy):
     """A page is checked when it is first read, so those that have been checked are those that were read."""
     io = copy.search(audit.queries[:7], 10, threads=1).io
-    checked = copy.snapshot.parts[0].segment.pages.view().array("checked")
+    checked = copy.snapshot.parts[0].segment.pages.view.array("checked")
     assert io.disk_accesses == np.bitwise_count(checked.view(np.uint64)).sum()
     assert io.pages.max() <= io.disk_accesses < io.pages.sum()
 

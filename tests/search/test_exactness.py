@@ -53,6 +53,7 @@ def test_any_data_and_any_options(metric, tree, seed):
         with engine.build(path, rows, ids=ids, metric=metric, tree=tree, seed=seed, **options) as index:
             assert index.get(ids).tobytes() == rows.tobytes()
             Audit(index, rows, ids, seed=seed).everything()
+        assert engine.verify(path).problems == []
 
 
 @pytest.mark.parametrize("kind", KINDS)

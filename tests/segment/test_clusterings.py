@@ -39,7 +39,7 @@ CLUSTERINGS = {
 def test_any_clustering_with_either_tree(build, rng, tree, name, columns, sketches):
     rows = rows_of("clusters", rng, 1200, columns)
     index = build(rows, tree=tree, clustering=CLUSTERINGS[name], sketches=sketches, block_size=512)
-    assert (index.info.tree, index.info.clustering) == (tree, name)
+    assert (index.info.tree, index.info.clustering) == (tree, None if name == "none" else name)
     Audit(index, rows).everything()
     assert engine.verify(index.path).problems == []
 

@@ -90,3 +90,8 @@ def test_each_level_rules_out_most_rows(audit, level):
     """A bound that is always zero would pass every other test."""
     most = {"plain": 80, "principal": 50, "bits": 50}.get(level, 15)
     assert audit.index.search(audit.rows[:50], 3).io.retrieval_percentage.mean() < most
+
+
+def test_a_standardized_distance_under_the_least_scales(build):
+    index = build([[0.0], [1e-300]], metric="seuclidean", scales=[1e-300])
+    assert_allclose(index.search([1e-144], 1).distances, 1e156)
