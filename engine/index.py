@@ -232,9 +232,16 @@ class Index:
         return self.snapshot.get(ids)
 
     def attributes(self, ids: Any) -> pa.Table:
+        """The attributes of these ids, a row for each."""
         return self.snapshot.attributes(ids)
 
+    def keys_of(self, ids: Any) -> np.ndarray:
+        """The keys of these ids, as an array of Python strings."""
+        keys: np.ndarray = np.array(self.snapshot.keys_of(ids).to_pylist(), object)
+        return keys
+
     def ids_of(self, keys: Any) -> np.ndarray:
+        """The ids of these keys. An unknown key is an error."""
         return self.snapshot.ids_of(keys)
 
     def chunks(self) -> Iterator[Chunk]:

@@ -56,24 +56,35 @@ class _Result:
         if self.columns is None or not self.has_keys:
             return None
         keys = np.full(self.ids.shape, None, object)
-        keys[self.ids >= 0] = self.columns.column(0).to_numpy(zero_copy_only=False)
+        keys[self.ids >= 0] = self.columns.column(0).to_pylist()
         return keys
 
     def _query_labels(self) -> np.ndarray:
         return np.arange(len(self._counters))
 
     def to_arrow(self) -> pa.Table:
-        """A row per hit: query, rank (from 0), id, distance, then the key and attributes."""
+        """A row per hit: query, rank (from 0), id, distance, then the key and attributes.
+
+        An attribute whose name is taken gets an underscore: `rank_`.
+        """
         import pyarrow as pa
 
         is_hit, counts = self.ids >= 0, self.counts
         ranks = np.arange(counts.sum()) - np.repeat(self.offsets[:-1], counts)
-        arrays = [np.repeat(self._query_labels(), counts), ranks, self.ids[is_hit], self.distances[is_hit]]
-        names = ["query", "rank", "id", "distance"]
+        numbers = (np.repeat(self._query_labels(), counts), ranks, self.ids[is_hit], self.distances[is_hit])
+        # From their buffers, because handing pyarrow an array makes it import pandas.
+        columns = {
+            name: pa.Array.from_buffers(
+                pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)]
+            )
+            for name, values in zip(("query", "rank", "id", "distance"), numbers, strict=True)
+        }
         if self.columns is not None:
-            arrays += self.columns.columns
-            names += self.columns.column_names
-        return pa.table(arrays, names=names)
+            for name, column in zip(self.columns.column_names, self.columns.columns, strict=True):
+                while name in columns:
+                    name += "_"
+                columns[name] = column
+        return pa.Table.from_arrays(list(columns.values()), list(columns))
 
     def __repr__(self) -> str:
         return (

@@ -81,3 +81,31 @@ def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Gener
             yield under_way.popleft().result()
     finally:
         wait(under_way)
+
+
+class _OneBlasThread:
+    """Keeps NumPy's matrix routines on the calling thread, while any thread is inside the block.
+
+    Their own threads spin while they wait, which on busy cores makes a fit ten times slower.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        from threadpoolctl import threadpool_limits
+
+        with self._lock:
+            if not self._inside:
+                self._limits = threadpool_limits(1, "blas")
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limits.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()
+os.register_at_fork(after_in_child=lambda: setattr(one_blas_thread, "_lock", threading.Lock()))

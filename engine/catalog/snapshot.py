@@ -162,8 +162,7 @@ class Snapshot:
         """Each key's id, or -1."""
         from engine.attributes.table import hash_keys
 
-        if not self.has_keys:
-            raise InvalidInputError("This index has no keys. Use ids, or build it with keys=.")
+        self._require_keys()
         ids = np.full(len(keys), -1)
         hashes = hash_keys(keys)
         for part in self.parts:
@@ -181,6 +180,17 @@ class Snapshot:
         if (ids < 0).any():
             raise InvalidInputError(f"No row has the key {keys[int(ids.argmin())].as_py()!r}.")
         return ids
+
+    def keys_of(self, ids: Any) -> pa.Array:
+        """The keys of these ids, all of which must exist."""
+        self._require_keys()
+        ids = as_ids(ids)
+        _require_found(ids, self.holds(ids))
+        return self.columns(ids).column(0)
+
+    def _require_keys(self) -> None:
+        if not self.has_keys:
+            raise InvalidInputError("This index has no keys. Use ids, or build it with keys=.")
 
     def attributes(self, ids: Any) -> pa.Table:
         """The attributes of these ids, all of which must exist."""

@@ -74,17 +74,7 @@ def result_writer(
         preview.show()
     else:
         with open_results(destination(output, format), format=format, k=k, queries=queries) as writer:
-            yield lambda table: writer.write(_with_distinct_names(table))
-
-
-def _with_distinct_names(table: pa.Table) -> pa.Table:
-    """An attribute called `rank`, say, becomes `rank_`."""
-    names: dict[str, None] = {}
-    for name in table.column_names:
-        while name in names:
-            name += "_"
-        names[name] = None
-    return table.rename_columns(list(names))
+            yield writer.write
 
 
 class _Preview:

@@ -10,17 +10,18 @@ Nothing compiled allocates memory or counts references: callers own every buffer
 """
 
 import functools
+import gc
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from llvmlite import binding, ir
 from numba import config, types
-from numba.core import caching, cgutils, codegen, compiler
+from numba.core import caching, cgutils, codegen, compiler, compiler_machinery, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
@@ -68,7 +69,7 @@ def _register(function: Callable[..., Any], typer: Callable[..., Any], lowerer: 
     """Let compiled code call `function`. Scalar arguments are converted as their annotations say."""
 
     def generic(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        declared = [each.annotation for each in inspect.signature(function).parameters.values()]
+        declared = [each for name, each in function.__annotations__.items() if name != "return"]
         pairs = zip(declared[len(declared) - len(arguments) :], arguments, strict=True)
         converted = tuple(numba_type(wanted) or types.unliteral(given) for wanted, given in pairs)
         return typer(converted)(*converted)
@@ -125,12 +126,34 @@ def _new_library(name: str, is_entry_point: bool) -> Any:
         passes.getModulePassManager().run(library._final_module, passes)
 
     library._optimize_functions = lambda module: setattr(module, "data_layout", generator._data_layout)
-    library._optimize_final_module = optimise if is_entry_point else lambda: None
     if is_entry_point:
+        library._optimize_final_module = optimise
         library.enable_object_caching()
     else:
-        library._finalize_final_module = mark_finalized
+        library.finalize = mark_finalized
     return library
+
+
+class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
+    """Numba's passes, less those for closures, arrays and objects, which kernels do not have."""
+
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler_machinery.PassManager("kernel")
+        for each in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            untyped_passes.GenericRewrites,
+            untyped_passes.ReconstructSSA,
+            typed_passes.NopythonTypeInference,
+            typed_passes.PreLowerStripPhis,
+            typed_passes.IRLegalization,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            passes.add_pass(each)
+        passes.finalize()
+        return [passes]
 
 
 def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], role: str) -> Any:
@@ -141,7 +164,7 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], role: str
     library = _new_library(function.__name__, role == "entry point")
     result = numba_type(function.__annotations__["return"])
     contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(*contexts, function, arguments, result, flags, {}, library)
+    return compiler.compile_extra(*contexts, function, arguments, result, flags, {}, library, _Pipeline)
 
 
 def _define_kernel(function: F, role: str) -> F:
@@ -149,7 +172,7 @@ def _define_kernel(function: F, role: str) -> F:
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
         callee = compiled(signature.args)
-        context.add_linking_libs([callee.library])
+        context.add_linking_libs([callee.library, *callee.library._linking_libraries])
         return context.call_internal(builder, callee.fndesc, signature, arguments)
 
     _register(function, lambda arguments: compiled(arguments).signature.return_type, lower)
@@ -189,6 +212,18 @@ def _disk_cache(function: Callable[..., Any]) -> Any:
     return cache
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes millions of objects that all stay alive, and the collector would keep visiting them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class EntryPoint:
     """A compiled function that Python calls, with structs and contiguous arrays as its annotations say.
 
@@ -213,7 +248,8 @@ class EntryPoint:
             self._result = cache.load_overload(signature, cpu_target.target_context)
             if self._result is None:
                 self._announce()
-                self._result = _compile(self._function, signature, "entry point")
+                with _collector_paused():
+                    self._result = _compile(self._function, signature, "entry point")
                 with suppress(OSError):  # a full disk costs the next process a compilation, no more
                     cache.save_overload(signature, self._result)
         code: Callable[..., Any] = self._result.entry_point

@@ -30,9 +30,9 @@ _MAGNIFIED = 2.0**600
 def _sum_of_squares(a: Doubles, b: Doubles, scales: Doubles, factor: float) -> float:
     sums = splat_wide(0.0)
     for j in range(0, len(a), LANES):
-        gap = (load_wide(a, j) - load_wide(b, j)) * splat_wide(factor)
+        gap = (load_wide(a, j) - load_wide(b, j)) * splat_wide(greater(factor, 1.0))
         if len(scales):
-            gap = gap / load_wide(scales, j)
+            gap = gap / load_wide(scales, j) * splat_wide(lesser(factor, 1.0))
         sums = sums + gap * gap
     return total(sums)
 

@@ -5,9 +5,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from engine.kernels.compiler import I32, I64, Emitter, EntryPoint, Value, instruction, kernel
-from engine.kernels.spans import Bytes, Ints, as_longs, part
+from engine.kernels.spans import Bytes, Ints, as_longs, part, prefetch
 
 _POLYNOMIAL = 0x82F63B78
+_WORDS_AHEAD = 256
 
 
 def _byte_table() -> list[int]:
@@ -40,6 +41,7 @@ def crc32c(data: Bytes) -> int:
     words = as_longs(data)
     state = 0xFFFFFFFF
     for index in range(len(words)):
+        prefetch(words, index + _WORDS_AHEAD)
         state = _absorb(state, words[index])
     return state ^ 0xFFFFFFFF
 

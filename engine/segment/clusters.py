@@ -52,8 +52,9 @@ def _nearest_centres(points: Floats, centres: Floats, count: int, labels: Longs)
 
 def means_by_label(points: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
     """The origin for a label that no point has."""
-    members = (labels == np.arange(count)[:, None]).astype(np.float32)
-    means: np.ndarray = members @ points / np.maximum(members.sum(axis=1, keepdims=True), 1)
+    means = np.zeros((count, points.shape[1]), np.float32)
+    for label in np.unique(labels):
+        means[label] = points[labels == label].mean(axis=0)
     return means
 
 

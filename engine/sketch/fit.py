@@ -23,6 +23,7 @@ from engine.sketch.model import (
 )
 from engine.sketch.space import ROW_EXTENT, set_slack
 from engine.sketch.widths import PROBES, choose_widths
+from engine.threads import one_blas_thread
 
 FEW_DIMENSIONS = 16
 """Up to here the tree does most of the pruning, and a query descends it alone."""
@@ -75,7 +76,8 @@ def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int)
         else:
             is_query = shape.metric == INNER_PRODUCT
             probes = embedded_points(uncentred, sample[:PROBES], is_query) - centre
-            defect = _choose_principal(shape, arrays, points, probes, rows, settings.block_size)
+            with one_blas_thread:
+                defect = _choose_principal(shape, arrays, points, probes, rows, settings.block_size)
     set_slack(shape, arrays["centre"], defect)
     return new_model(shape, **arrays)
 
