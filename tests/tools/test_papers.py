@@ -42,3 +42,25 @@ def test_an_imperfect_answer_never_shows_as_perfect():
     ]
     lines = table(SWEEPS["ctree-p"], records).splitlines()
     assert lines[-2:] == ["| SR-tree | not run | 20 / 8 |", "| DBIN | 1.23 / 1,500 (99.9%) | not run |"]
+
+
+def test_the_engine_is_exact_and_best_first_reads_the_optimal_leaves(run, tmp_path):
+    run(*SWEEPS, "--side", "engine")
+    records = Cache(tmp_path).records(SWEEPS["ctree-p"])
+    assert {record["accuracy"] for record in records} == {100}
+    read = {record["method"]: record["retrieval"] for record in records if record["p"] == 5}
+    assert read["plain best-first"] == pytest.approx(read["optimal"])
+    assert all(read["optimal"] <= read[f"plain {name}"] + 1e-9 < 100 for name in ("MDS", "ADS", "ODS"))
+    rates = {record["method"]: record["rate"] for record in Cache(tmp_path).records(SWEEPS["vpti-small"])}
+    assert rates == {"SC-VPTI": 100, "default VP-tree": 100}
+
+
+def test_retiming_keeps_the_tuning_and_every_figure_but_the_time(run, tmp_path, monkeypatch):
+    run("vpti-small", "--side", "baselines")
+    before = Cache(tmp_path).records(SWEEPS["vpti-small"])
+    for name in ("tune_lsh", "tune_issce"):
+        monkeypatch.setattr(vpti_experiments, name, lambda *_: pytest.fail("tuned again"))
+    monkeypatch.setattr(vpti_experiments.timeit, "repeat", lambda *_, **__: [data.QUERIES])
+    run("vpti-small", "--side", "baselines", "--retime")
+    after = Cache(tmp_path).records(SWEEPS["vpti-small"])
+    assert after == [record | {"microseconds": 1e6} for record in before]

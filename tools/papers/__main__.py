@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from tools.papers.experiments import EXPERIMENTS, SIDES, Cache
 from tools.papers.report import publish
+from tools.papers.vpti_experiments import Case as TimedCase
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -17,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(EXPERIMENTS)}; default: all")
     parser.add_argument("--side", choices=SIDES, help="measure only this side")
     parser.add_argument("--fresh", action="store_true", help="first forget what these experiments measured")
+    parser.add_argument("--retime", action="store_true", help="time SC-VPTI's again, keeping the tuning")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/nearpage-papers")
     parser.add_argument("--page", type=Path, default=Path(__file__).parents[2] / "docs/papers.md")
     options = parser.parse_args(arguments)
@@ -33,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             path.unlink(missing_ok=True)
     for name, experiment in parts.items():
         for side, case in experiment:
-            if not cache.path(side, case).exists():
+            if not cache.path(side, case).exists() or (options.retime and isinstance(case, TimedCase)):
                 start = time.perf_counter()
                 with threadpool_limits(1):
                     cache.measure(side, case)

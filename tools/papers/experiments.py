@@ -50,8 +50,13 @@ class Cache(NamedTuple):
         return self.folder / side / f"{case.name}.json"
 
     def measure(self, side: str, case: Case) -> None:
-        records = list(case.measure_engine() if side == "engine" else case.measure_baselines())
         path = self.path(side, case)
+        if side == "engine":
+            records = list(case.measure_engine())
+        elif isinstance(case, vpti.Case) and path.exists():
+            records = list(case.measure_baselines(json.loads(path.read_text())))
+        else:
+            records = list(case.measure_baselines())
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".part")
         unfinished.write_text(json.dumps(records, indent=1))

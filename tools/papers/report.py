@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
 from PIL import Image
 
 from tools.papers.experiments import Sweep
@@ -21,15 +21,16 @@ MEASURES = {
     "microseconds": "µs per query",
 }
 PERCENT_RIGHT = ("accuracy", "rate")
+LOGARITHMIC = ("kilobytes", "microseconds")
 # Colour, marker and line. Markers are hollow and distinct, because lines often coincide.
 STYLES = {
     "SR-tree": ("#D55E00", "s", "-"),
     "DBIN": ("#E69F00", "D", "-"),
+    "optimal": ("#000000", "x", ":"),
     "plain MDS": ("#0072B2", "^", "-"),
     "plain ADS": ("#56B4E9", "v", "-"),
     "plain ODS": ("#CC79A7", "o", "-"),
     "plain best-first": ("#777777", "+", "-"),
-    "optimal": ("#000000", "x", ":"),
     "default MDS": ("#0072B2", "^", "--"),
     "default ADS": ("#56B4E9", "v", "--"),
     "default ODS": ("#CC79A7", "o", "--"),
@@ -88,16 +89,15 @@ def table(sweep: Sweep, records: list[Record]) -> str:
 
 def plot(measured: Measured, path: Path) -> None:
     """A row of panels per sweep, and a panel per measure."""
-    figure = Figure(figsize=(12, 3.3 * len(measured) + 0.7), dpi=80, layout="constrained")
+    figure = Figure(figsize=(13, 3.5 * len(measured)), dpi=90, layout="constrained")
     for panels, (sweep, records) in zip(
         figure.subplots(len(measured), 3, squeeze=False), measured, strict=True
     ):
         for panel, measure in zip(panels, _measures(records), strict=True):
             _draw(panel, sweep, records, measure)
         panels[1].set_title(sweep.title)
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False
-    )
+    lines, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside right center", frameon=False, handlelength=3)
     figure.savefig(path)
     # A palette makes the file a third of the size.
     with Image.open(path) as image:
@@ -108,22 +108,26 @@ def plot(measured: Measured, path: Path) -> None:
 def _draw(panel: Any, sweep: Sweep, records: list[Record], measure: str) -> None:
     for method, points in _by_method(records).items():
         colour, marker, line = STYLES[method]
-        steps, values = ([point[name] for point in points] for name in (sweep.axis, measure))
-        panel.plot(steps, values, color=colour, marker=marker, ls=line, lw=1.2, mfc="none", label=method)
+        across, up = ([point[name] for point in points] for name in (sweep.axis, measure))
+        panel.plot(across, up, color=colour, marker=marker, ls=line, lw=1.2, mfc="none", label=method)
     panel.set(xlabel=sweep.axis, ylabel=MEASURES[measure])
-    for name, axis, set_scale in (
-        (sweep.axis, panel.xaxis, panel.set_xscale),
-        (measure, panel.yaxis, panel.set_yscale),
-    ):
-        numbers = [float(record[name]) for record in records]
-        if max(numbers) > 12 * min(numbers) > 0:
-            set_scale("log")
-        axis.set_major_formatter(
-            "{x:g}" if max(numbers) < 10_000 or name == measure else EngFormatter(sep="")
-        )
-        axis.set_minor_formatter(NullFormatter())
+    ticks = sorted({float(record[sweep.axis]) for record in records})
+    # Evenly spaced steps stay linear; the others grow by factors.
+    if len(ticks) <= 6 and sweep.axis != "dimensions":
+        panel.set_xscale("log")
+    if len(ticks) <= 6:
+        panel.set_xticks(ticks)
+    panel.xaxis.set_major_formatter(EngFormatter(sep="", places=0))
+    panel.xaxis.set_minor_locator(NullLocator())
+
+    values = [float(record[measure]) for record in records]
     if measure in PERCENT_RIGHT:
-        panel.set_ylim(min(90, *(float(record[measure]) - 1 for record in records)), 100.5)
+        panel.set_ylim(min(90, min(values) - 1), 100.5)
+    elif measure in LOGARITHMIC:
+        panel.set_yscale("log")
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.yaxis.set_minor_locator(NullLocator())
     else:
-        panel.set_ylim(bottom=0 if panel.get_yscale() == "linear" else None)
+        panel.set_ylim(0, 1.08 * max(values))
+    panel.yaxis.set_major_formatter("{x:,g}")
     panel.grid(alpha=0.25)

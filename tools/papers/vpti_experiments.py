@@ -3,7 +3,7 @@
 import tempfile
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,12 +43,17 @@ class Case(NamedTuple):
         work = data.elnino(self.rows)
         return work, float(np.median(data.true_distances(work.rows, work.tuning, RADIUS_NEIGHBOUR)[:, -1]))
 
-    def measure_baselines(self) -> Iterator[Record]:
+    def measure_baselines(self, earlier: Sequence[Record] = ()) -> Iterator[Record]:
+        """Tune and measure them, or measure them at the settings of `earlier` records."""
         work, radius = self.load()
-        for method, tune in (("LSH", tune_lsh), ("ISSCE", tune_issce)):
-            index, setting = tune(work, radius)
+        tuned = {record["method"]: record for record in earlier}
+        for method, tune, build in (("LSH", tune_lsh, _lsh), ("ISSCE", tune_issce, _issce)):
+            if setting := tuned.get(method):
+                index = build(work.rows, radius, setting)
+            else:
+                index, setting = tune(work, radius)
             search = partial(index.search_radius, work.queries, radius)
-            yield self._record(method, work, radius, index.bytes, search) | setting
+            yield setting | self._record(method, work, radius, index.bytes, search)
 
     def measure_engine(self) -> Iterator[Record]:
         work, radius = self.load()
@@ -83,6 +88,18 @@ class Case(NamedTuple):
 def _search_engine(index: Any, queries: Rows, radius: float) -> tuple[Integers, Integers]:
     hits = index.search_radius(queries, radius, threads=1)
     return hits.ids, hits.offsets
+
+
+def _lsh(rows: Rows, radius: float, setting: Record) -> EuclideanLSH:
+    return EuclideanLSH(
+        rows, float(setting["width"]) * radius, int(setting["hashes"]), int(setting["tables"])
+    )
+
+
+def _issce(rows: Rows, _: float, setting: Record) -> ISSCE:
+    index = ISSCE(rows, int(setting["clusters"]))
+    index.probes = int(setting["probes"])
+    return index
 
 
 def _try(
@@ -123,7 +140,7 @@ def tune_lsh(work: Workload, radius: float) -> tuple[EuclideanLSH, Record]:
             previous = (shortfall, cost)
     width, hashes, tables = min(trials)[2:]
     setting: Record = {"width": width, "hashes": hashes, "tables": tables}
-    return EuclideanLSH(work.rows, width * radius, hashes, tables), setting
+    return _lsh(work.rows, radius, setting), setting
 
 
 def tune_issce(work: Workload, radius: float) -> tuple[ISSCE, Record]:
