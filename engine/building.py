@@ -1,22 +1,20 @@
 """Making an index from a user's arguments."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from engine.arguments import one_of, parse_memory, parse_size, whole_number
 from engine.catalog import create_index
 from engine.errors import InvalidInputError
 from engine.formats import Source, open_source
 from engine.index import Index
 from engine.metrics import check_layout
 from engine.pager.geometry import choose_block_size
-from engine.progress import reporting
-from engine.search.request import one_of, whole_number
+from engine.progress import OnProgress, reporting
 from engine.segment import BuildOptions
 from engine.settings import CLUSTERINGS, METRICS, TREES, Settings
-from engine.sizes import parse_memory, parse_size
 from engine.threads import thread_count
 
 _MOST_CHUNK_BYTES = 16 << 20
@@ -42,7 +40,7 @@ def build(
     overwrite: bool = False,
     seed: int = 0,
     threads: int | None = None,
-    progress: Callable[[str, int, int | None], None] | bool | None = None,
+    progress: OnProgress | bool | None = None,
 ) -> Index:
     """Build an index in a new directory, all or nothing, and open it for reading.
 

@@ -11,24 +11,23 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from engine.arguments import one_of, parse_memory, whole_number
 from engine.catalog import Snapshot, Store
 from engine.catalog.arguments import as_ids
-from engine.ctree.strategies import STRATEGIES
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import Chunk, Source, open_source
 from engine.info import Explanation, Info, describe, explanation
 from engine.pairs import Pairs, cross_join, graph_pieces, self_join, whole_graph
+from engine.progress import OnProgress
 from engine.querying import Querier
 from engine.results import GraphResult, RadiusResult, SearchResult
 from engine.search.report import QueryIO, TotalIO
-from engine.search.request import Request, checked_limits, nearest_request, one_of, whole_number
-from engine.search.state import COUNT, HITS, NEAREST, WITHIN
-from engine.sizes import parse_memory
+from engine.search.request import Request, checked_limits, nearest_request
+from engine.search.state import COUNT, HITS, WITHIN
+from engine.search.strategies import STRATEGIES
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-_FIRST_NEAREST, _MOST_NEAREST = 16, 1 << 16
 
 
 class Index:
@@ -166,22 +165,9 @@ class Index:
     ) -> Iterator[tuple[float, int]]:
         """Every row as (distance, id), nearest first, found as they are asked for."""
         querier = self._querier()
-        row, request = self._one_row(querier, query), Request(NEAREST, _FIRST_NEAREST)
-
         allow = None if allow is None else as_ids(allow, "allow").copy()
-
-        def pages_of_hits(request: Request) -> Iterator[tuple[float, int]]:
-            while True:
-                distances, ids, counters = querier.plan(request, where, allow).nearest(row, 1)
-                count = counters[0, HITS]
-                yield from zip(distances[0, :count].tolist(), ids[0, :count].tolist(), strict=True)
-                if count < request.k:
-                    return
-                after = (float(distances[0, -1]), int(ids[0, -1]))
-                request = replace(request, k=min(4 * request.k, _MOST_NEAREST), after=after)
-
         querier.snapshot.select(where, allow)  # a bad filter fails here, not at the first hit
-        return pages_of_hits(request)
+        return querier.nearest(self._one_row(querier, query), where, allow)
 
     def join(
         self, radius: float, other: Index | None = None, *, threads: int | None = None
@@ -295,7 +281,7 @@ class Index:
         finally:
             self._latest_querier = None
 
-    def compact(self, progress: Callable[[str, int, int | None], None] | None = None) -> None:
+    def compact(self, progress: OnProgress | None = None) -> None:
         """Rewrite the index as one segment, without its deleted rows."""
         self._latest_querier = None
         self._store.compact(progress)

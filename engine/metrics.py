@@ -34,7 +34,7 @@ def check_rows(vectors: np.ndarray, metric: str, row_numbers: np.ndarray | None 
             raise InvalidInputError(f"{name} {complaint.format(*vectors[row, :2])}")
 
     if metric == "cosine":
-        refuse(~vectors.any(axis=1), "is a zero vector, which has no cosine distance: drop it")
+        refuse(np.asarray(~vectors.any(axis=1)), "is a zero vector, which has no cosine distance: drop it")
     elif metric == "haversine":
         latitude, longitude = np.abs(vectors.astype(np.float64)).T
         refuse(
@@ -44,4 +44,4 @@ def check_rows(vectors: np.ndarray, metric: str, row_numbers: np.ndarray | None 
         refuse(longitude > 360, "has longitude {1}, outside -360 to 360: give degrees")
     elif metric == "hamming" and vectors.dtype != np.uint8:
         not_bytes = (vectors < 0) | (vectors > 255) | (vectors % 1 != 0)
-        refuse(not_bytes.any(axis=1), "is not bits packed into bytes: use numpy.packbits(rows, axis=1)")
+        refuse(not_bytes.sum(axis=1) > 0, "is not bits packed into bytes: use numpy.packbits(rows, axis=1)")

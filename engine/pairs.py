@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from engine.catalog import Part
+from engine.catalog import Part, masks
 from engine.errors import InvalidInputError, ResultTooLargeError
 from engine.querying import Querier
 from engine.results import GraphResult
@@ -23,7 +23,7 @@ def _live_rows(part: Part) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]
     for positions, vectors, ids in part.segment.chunks():
         if part.live is None:
             yield positions, vectors, ids
-        elif (is_live := (part.live[positions >> 3] >> (positions & 7) & 1).astype(bool)).any():
+        elif (is_live := masks.contains(part.live, positions)).any():
             yield positions[is_live], vectors[is_live], ids[is_live]
 
 
@@ -70,7 +70,8 @@ def cross_join(left: Querier, right: Querier, radius: float, threads: int | None
     for name in ("dimensions", "metric"):
         if getattr(ours, name) != getattr(theirs, name):
             raise InvalidInputError(
-                f"a join needs the same {name} in both indexes, not {getattr(ours, name)} and {getattr(theirs, name)}"
+                f"a join needs the same {name} in both indexes, "
+                f"not {getattr(ours, name)} and {getattr(theirs, name)}"
             )
     if ours.scales and theirs.scales and ours.scales != theirs.scales:
         raise InvalidInputError(

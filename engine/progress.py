@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 from engine.errors import InvalidInputError
 
-Report = Callable[[str, int, int | None], None]
+OnProgress = Callable[[str, int, int | None], None]
 """Takes a stage's name, the rows done, and the total if it is known."""
 
 
 @contextmanager
-def reporting(progress: Report | bool | None) -> Iterator[Report | None]:
+def reporting(progress: OnProgress | bool | None) -> Iterator[OnProgress | None]:
     """The caller's own function, or for True one that draws a bar per stage on a terminal."""
     if progress is None or progress is False:
         yield None

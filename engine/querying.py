@@ -1,5 +1,6 @@
 """Queries on one snapshot: where the catalog's parts and filters meet the search."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,12 +14,14 @@ from engine.results import RadiusResult, SearchResult
 from engine.search.plan import QUERY_TYPES, Plan
 from engine.search.report import TotalIO
 from engine.search.request import Request, nearest_request
-from engine.search.state import DISK_ACCESSES, NO_PAGE_LIMIT, OTHER_PAGES, UnusableQueryError
+from engine.search.state import DISK_ACCESSES, HITS, NEAREST, NO_PAGE_LIMIT, OTHER_PAGES, UnusableQueryError
 from engine.search.workspace import Workspaces
+from engine.sketch.model import FEW_DIMENSIONS
 
 Result = TypeVar("Result", bound=SearchResult | RadiusResult)
 
 _PLANS_KEPT = 16
+_FIRST_NEAREST, _MOST_NEAREST = 32, 1 << 15
 # Widening a float16 assumes that it is finite.
 _SELF_CHECKING_TYPES = QUERY_TYPES.keys() - {np.dtype("float16")}
 
@@ -70,14 +73,15 @@ class Querier:
         """Set aside the pages that the hits' keys and attributes may need."""
         if filter_pages > request.max_pages:
             raise InvalidInputError(
-                f"max_pages is {request.max_pages}, but the condition alone reads {filter_pages} pages of attributes"
+                f"max_pages is {request.max_pages}, "
+                f"but the condition alone reads {filter_pages} pages of attributes"
             )
         return replace(
             request, max_pages=max(request.max_pages - self.snapshot.details_pages(request.k), filter_pages)
         )
 
     def search(self, queries: Any, options: tuple[Any, ...], allow: Any, threads: int | None) -> SearchResult:
-        """`options` is (type of k, where, k, max_distance, strategy, max_pages, eps), as the user gave them."""
+        """`options` is (type of k, where, k, max_distance, strategy, max_pages, eps), unchecked."""
         try:
             plan = self._plans.get(options) if allow is None else None
         except TypeError:  # an unhashable option, such as a 0-d array
@@ -102,6 +106,22 @@ class Querier:
             raise
         result = SearchResult(distances, ids, counters, self.scale)
         return self.with_columns(result) if self._has_columns else result
+
+    def nearest(self, row: np.ndarray, where: str | None, allow: Any) -> Iterator[tuple[float, int]]:
+        """Ever longer searches, which repeat the hits so far; then equal ones, each after the last."""
+        # Where a search sweeps, a long answer costs little more than a short one.
+        first = _FIRST_NEAREST if self._settings.dimensions <= FEW_DIMENSIONS else 4 * _FIRST_NEAREST
+        request, given = Request(NEAREST, first), 0
+        while True:
+            distances, ids, counters = self.plan(request, where, allow).nearest(row, 1)
+            count = int(counters[0, HITS])
+            yield from zip(distances[0, given:count].tolist(), ids[0, given:count].tolist(), strict=True)
+            if count < request.k:
+                return
+            if request.k < _MOST_NEAREST:
+                request, given = Request(NEAREST, 4 * request.k), count
+            else:
+                request, given = replace(request, after=(float(distances[0, -1]), int(ids[0, -1]))), 0
 
     def with_columns(self, result: Result) -> Result:
         """Fetch the hits' keys and attributes, and count their pages."""

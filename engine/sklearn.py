@@ -20,12 +20,13 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted, validate_data
 from threadpoolctl import ThreadpoolController
 
+from engine.arguments import one_of, whole_number
 from engine.building import build
 from engine.catalog.locking import WriterLock
 from engine.errors import EngineError, InvalidInputError
 from engine.index import Index
 from engine.kernels.distances import EARTH_DIAMETER
-from engine.search.request import checked_limits, one_of, whole_number
+from engine.search.request import checked_limits
 from engine.settings import STORED_TYPES
 
 __all__ = ["KNeighborsTransformer", "NearestNeighbors", "RadiusNeighborsTransformer"]

@@ -1,6 +1,5 @@
 """The one thread pool, and how many of its threads a call uses."""
 
-import operator
 import os
 import threading
 from collections import deque
@@ -8,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from engine.errors import InvalidInputError
+from engine.arguments import whole_number
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,11 +30,7 @@ def thread_count(threads: int | None) -> int:
     """The number asked for, or every core that this process may use."""
     if threads is None:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not hasattr(threads, "__index__") or threads < 1:
-        raise InvalidInputError(
-            f"threads must be a whole number from 1, or None for all cores, not {threads!r}"
-        )
-    return min(operator.index(threads), _MOST_THREADS)
+    return min(whole_number(threads, "threads"), _MOST_THREADS)
 
 
 def share_out(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:

@@ -18,7 +18,7 @@ FILLER = (np.iinfo(np.int64).max, -1)
 SCAN_ENTRIES = 1 << 18
 
 
-class Shape(NamedTuple):
+class LookupShape(NamedTuple):
     """Where a tree lies in its file."""
 
     first_leaf: int
@@ -39,7 +39,7 @@ def places_in(held: IntArray, wanted: IntArray) -> IntArray:
     return np.where(held[places] == wanted, places, -1)
 
 
-def write_lookup(writer: BlockFileWriter, pairs: Iterable[IntArray]) -> Shape:
+def write_lookup(writer: BlockFileWriter, pairs: Iterable[IntArray]) -> LookupShape:
     """Write a tree over one or more (value, record) pairs, which come in ascending order."""
     writer.end_block()
     first_leaf = writer.blocks
@@ -48,7 +48,7 @@ def write_lookup(writer: BlockFileWriter, pairs: Iterable[IntArray]) -> Shape:
     while len(parents) > 1:
         parents, _ = _write_level(writer, [parents])
         height += 1
-    return Shape(first_leaf, writer.blocks - 1, height, entries)
+    return LookupShape(first_leaf, writer.blocks - 1, height, entries)
 
 
 def _write_level(writer: BlockFileWriter, chunks: Iterable[IntArray]) -> tuple[IntArray, int]:
@@ -67,7 +67,7 @@ def _write_level(writer: BlockFileWriter, chunks: Iterable[IntArray]) -> tuple[I
 class Lookup:
     """Reads a tree. Safe to share among threads."""
 
-    def __init__(self, file: BlockFile, shape: Shape) -> None:
+    def __init__(self, file: BlockFile, shape: LookupShape) -> None:
         self.shape = shape
         self._file = file
         self._fanout = file.block_size // PAIR_BYTES

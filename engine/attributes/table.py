@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from engine.attributes.blocks import BlockFile, IntArray
 from engine.attributes.kernels import blocks_under
-from engine.attributes.lookup import Lookup, Shape, places_in
+from engine.attributes.lookup import Lookup, LookupShape, places_in
 from engine.attributes.records import RecordFormat, Records, arrow_integers, string_bytes
 from engine.attributes.schema import decode
 
@@ -95,8 +95,8 @@ class FileTable:
         self._heap_start: int = about["heap_block"] * file.block_size
         self._heap = file.data[self._heap_start : self._heap_start + about["heap_bytes"]]
         self._first_id: int | None = about["first_id"]
-        self._by_id = Lookup(file, Shape(*about["by_id"])) if about["by_id"] else None
-        self._by_key = Lookup(file, Shape(*about["by_key"])) if about["by_key"] else None
+        self._by_id = Lookup(file, LookupShape(*about["by_id"])) if about["by_id"] else None
+        self._by_key = Lookup(file, LookupShape(*about["by_key"])) if about["by_key"] else None
         self.lookup_blocks = self._by_id.shape.height if self._by_id else 0
         lengths = (self._size, *about["longest"])
         self.row_blocks = sum(1 - (1 - length) // file.block_size for length in lengths if length)

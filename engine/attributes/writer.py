@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from engine.attributes.blocks import BlockFile, BlockFileWriter, IntArray
 from engine.attributes.kernels import ByteArray
-from engine.attributes.lookup import Shape, write_lookup
+from engine.attributes.lookup import LookupShape, write_lookup
 from engine.attributes.records import RecordFormat
 from engine.attributes.schema import encode
 from engine.attributes.sorting import sorted_pairs
@@ -83,7 +83,7 @@ class TableWriter:
         self._heap.write(data)
         return start
 
-    def _lookup(self, pairs: files.OutputFile, memory: int) -> Shape:
+    def _lookup(self, pairs: files.OutputFile, memory: int) -> LookupShape:
         return write_lookup(self._blocks, sorted_pairs(pairs.path, min(memory // 2, 256 << 20)))
 
 

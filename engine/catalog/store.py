@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from engine.catalog.manifest import Summary
 from engine.catalog.part import OnDamage
 from engine.catalog.snapshot import Snapshot
 from engine.errors import ClosedIndexError, EngineError, InvalidInputError, ReadOnlyIndexError
+from engine.progress import OnProgress
 from engine.segment import BuildOptions
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class Store:
             keys = as_keys(keys)
             return draft.delete(snapshot.find_keys(keys)) if snapshot.rows else 0
 
-    def compact(self, progress: Callable[[str, int, int | None], None] | None = None) -> None:
+    def compact(self, progress: OnProgress | None = None) -> None:
         """Rewrite the index as one segment, without its deleted rows."""
         with self._drafting() as draft:
             draft.maker.options = replace(self._options, progress=progress)

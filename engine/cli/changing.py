@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import engine
+from engine.arguments import parse_memory
 from engine.cli import options as shared
 from engine.cli.opening import open_index
 from engine.cli.options import UsageError, exactly_one, lines_of, listed_ids, numbers, text_options
 from engine.cli.terminal import byte_size, counted, duration, print_json, say
 from engine.progress import reporting
 from engine.settings import CLUSTERINGS, METRICS, STORED_TYPES, TREES
-from engine.sizes import parse_memory
 
 if TYPE_CHECKING:
     from engine.formats import Source

@@ -14,7 +14,7 @@ from engine.cli.opening import open_index
 from engine.cli.output import destination, is_on_screen
 from engine.cli.terminal import byte_size, counted, print_json, print_table, printable, say
 from engine.errors import CorruptIndexError, NotAnIndexError
-from engine.progress import Report, reporting
+from engine.progress import OnProgress, reporting
 
 if TYPE_CHECKING:
     from engine.formats import Chunk
@@ -35,7 +35,7 @@ def _facts(info: Info, coordinates: list[str] | None) -> dict[str, str]:
         "keys": "yes" if info.has_keys else "no",
         "attributes": listing(info.attributes),
         "tree": f"{info.tree}, height {info.height}",
-        "clustering": info.clustering,
+        "clustering": info.clustering or "none",
         "sketch": sketch,
         "block size": counted(info.block_size, "byte"),
         "page size": counted(info.page_size, "row"),
@@ -82,7 +82,7 @@ def verify(index: shared.IndexPath, as_json: shared.Json = False) -> None:
         raise Exit(1)
 
 
-def _reported(chunks: Iterable[Chunk], report: Report | None, total: int) -> Iterator[Chunk]:
+def _reported(chunks: Iterable[Chunk], report: OnProgress | None, total: int) -> Iterator[Chunk]:
     done = 0
     for chunk in chunks:
         yield chunk

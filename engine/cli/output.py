@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, cast
 
 from engine.cli.options import UsageError
 from engine.cli.terminal import counted, print_table, printable, say
-from engine.progress import Report, reporting
+from engine.progress import OnProgress, reporting
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -51,7 +51,7 @@ def destination(output: Path | None, format: str | None) -> Path | IO[bytes] | N
     return cast(IO[bytes], _Screen())
 
 
-def progress_bars(output: Path | None, format: str | None) -> AbstractContextManager[Report | None]:
+def progress_bars(output: Path | None, format: str | None) -> AbstractContextManager[OnProgress | None]:
     """No bars while rows stream onto the same screen. A table is only drawn at the end."""
     return reporting(format is None or not is_on_screen(output))
 

@@ -29,7 +29,7 @@ EDGES_SORTED = 1 << 22
 
 def _with_keys(table: pa.Table, name: str, index: Index, ids: np.ndarray) -> pa.Table:
     snapshot = index.snapshot
-    return table.append_column(name, snapshot.columns(ids).column(0)) if snapshot.has_keys else table
+    return table.append_column(name, snapshot.keys_of(ids)) if snapshot.has_keys else table
 
 
 def _summary(found: str, started: float, pages: int, rows: int) -> str:

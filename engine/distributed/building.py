@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from engine import building
+from engine.arguments import parse_memory, whole_number
 from engine.distributed import inputs, repeats
 from engine.distributed.cluster import Cluster, Job
 from engine.distributed.folder import MOST_SHARDS, Shard, attempt_path, new_build
@@ -24,8 +25,6 @@ from engine.formats.columns import Layout
 from engine.formats.files import FileOptions
 from engine.formats.labels import as_attributes, as_ids, as_keys, names_columns
 from engine.progress import Report, reporting
-from engine.search.request import whole_number
-from engine.sizes import parse_memory
 from engine.sketch.extent import Extent
 
 _row = "row {}".format

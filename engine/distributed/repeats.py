@@ -88,7 +88,7 @@ def _refuse_equal_keys(rows: list[tuple[Path, int]]) -> None:
     seen = set()
     for shard, row_id in rows:
         with Index(shard) as index:
-            key = index.snapshot.columns(np.array([row_id])).column(0)[0].as_py()
+            key = index.keys_of([row_id])[0]
         if key in seen:
             raise repeated_key_error(key)
         seen.add(key)

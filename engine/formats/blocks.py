@@ -11,7 +11,7 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.formats.chunk import Array
-from engine.formats.columns import Layout, Plan, make_plan
+from engine.formats.columns import ColumnPlan, Layout, make_plan
 from engine.formats.inputs import Input
 from engine.formats.labels import names_columns
 from engine.formats.parts import ArrayPart, Part, TablePart
@@ -27,7 +27,7 @@ class Block:
     """The type in which they are stored by default."""
     start: int
     place: Place
-    plan: Plan | None = None
+    plan: ColumnPlan | None = None
     labels: Callable[[Place, Array | None], dict[str, Any]] | None = None
 
     def column(self, position: int) -> str:
@@ -68,7 +68,7 @@ class BlockReader:
         self._inherit = [role for role in inherit if role not in labels]
         self._columns, self._layout = columns, layout
         self._first = self._planned(first)
-        self.plan = self._first if isinstance(self._first, Plan) else None
+        self.plan = self._first if isinstance(self._first, ColumnPlan) else None
         self._types: dict[str, str] = {}
         self._notes: dict[str, None] = {}
         if self.plan and self.plan.part.decimal and "attributes" in self.plan.labels:
@@ -78,7 +78,7 @@ class BlockReader:
         """What was assumed in order to read the parts so far."""
         return list(self._notes)
 
-    def _planned(self, part: Part) -> Plan | ArrayPart:
+    def _planned(self, part: Part) -> ColumnPlan | ArrayPart:
         layout = self._layout
         if isinstance(part, ArrayPart):
             width = part.array.shape[1]
@@ -93,7 +93,7 @@ class BlockReader:
             part = ArrayColumns(part.array, part.file)
         return make_plan(part, self._columns, self._named, layout, self._inherit)
 
-    def _later(self, part: Part) -> Plan | ArrayPart:
+    def _later(self, part: Part) -> ColumnPlan | ArrayPart:
         """Match a later part to the first, by name where both have names."""
         if isinstance(part, TablePart) and self.plan:
             first = self.plan
@@ -103,7 +103,7 @@ class BlockReader:
                     f"{part.file or 'A later table'} has columns that the first one lacks: "
                     f"{', '.join(plan.names(plan.unused))}. Give every table the same columns."
                 )
-            planned: Plan | ArrayPart = plan
+            planned: ColumnPlan | ArrayPart = plan
         else:
             planned = self._planned(part)
         if _label_counts(planned) != _label_counts(self._first):
@@ -113,14 +113,14 @@ class BlockReader:
             )
         return planned
 
-    def _parts(self, again: bool) -> Iterator[Plan | ArrayPart]:
+    def _parts(self, again: bool) -> Iterator[ColumnPlan | ArrayPart]:
         rest = self._rest
         if again:
             rest = self._input.parts()
             next(rest)
         return chain([self._first], map(self._later, rest))
 
-    def _attribute_types(self, first: Plan, text: list[str]) -> dict[str, str]:
+    def _attribute_types(self, first: ColumnPlan, text: list[str]) -> dict[str, str]:
         """Look at every cell, since the last line can show that a column of numbers is text."""
         from engine.formats.cells import attribute_type, common_type
         from engine.formats.tables import attribute_names
@@ -130,7 +130,7 @@ class BlockReader:
         names = attribute_names(first)
         types = {name: "text" if name in text else "empty" for name in names}
         for plan in self._parts(again=True):
-            if not isinstance(plan, Plan) or not plan.part.decimal:
+            if not isinstance(plan, ColumnPlan) or not plan.part.decimal:
                 continue
             positions = plan.labels["attributes"]
             for batch in plan.part.batches([], positions, 1 << 16):
@@ -146,10 +146,12 @@ class BlockReader:
         """At least one block. `again` is for an extra pass, before the real one, over a repeatable input."""
         start = 0
         for item in self._parts(again):
-            part = item.part if isinstance(item, Plan) else item
+            part = item.part if isinstance(item, ColumnPlan) else item
             place = partial(_place, part, start)
             blocks = (
-                self._table(item, start, place) if isinstance(item, Plan) else self._array(item, start, place)
+                self._table(item, start, place)
+                if isinstance(item, ColumnPlan)
+                else self._array(item, start, place)
             )
             for block in blocks:
                 if block.values.shape[1] != self._dimensions:
@@ -169,7 +171,7 @@ class BlockReader:
                 values = np.where(values.mask, np.nan, convert(values.filled(0), FLOAT64, True, where))
             yield Block(np.asarray(values), dtype, start + offset, where)
 
-    def _table(self, plan: Plan, start: int, place: Callable[[int, int], str]) -> Iterator[Block]:
+    def _table(self, plan: ColumnPlan, start: int, place: Callable[[int, int], str]) -> Iterator[Block]:
         from engine.formats.tables import TableReader, attribute_names
 
         names = attribute_names(self.plan or plan)
@@ -187,8 +189,12 @@ class BlockReader:
         self._notes |= dict.fromkeys(plan.part.notes)
 
 
-def _label_counts(item: Plan | ArrayPart) -> dict[str, int]:
-    return {role: len(positions) for role, positions in item.labels.items()} if isinstance(item, Plan) else {}
+def _label_counts(item: ColumnPlan | ArrayPart) -> dict[str, int]:
+    return (
+        {role: len(positions) for role, positions in item.labels.items()}
+        if isinstance(item, ColumnPlan)
+        else {}
+    )
 
 
 def _place(part: Part, start: int, offset: int, row: int) -> str:

@@ -39,7 +39,7 @@ class UnusedColumnsWarning(UserWarning):
 
 
 @dataclass
-class Plan:
+class ColumnPlan:
     """Column positions by purpose. `labels` has those of "ids", "keys" and "attributes" that are columns."""
 
     part: TablePart
@@ -69,12 +69,12 @@ class Plan:
 
 def make_plan(
     part: TablePart, columns: Any, labels: dict[str, Any], layout: Layout | None, inherit: Iterable[str]
-) -> Plan:
-    """Plan from the caller's choices, then from `layout`, then from the columns' types.
+) -> ColumnPlan:
+    """ColumnPlan from the caller's choices, then from `layout`, then from the columns' types.
 
     The labels in `inherit` are taken from `layout` if the table has their columns.
     """
-    plan = Plan(part, [], {role: select(part, choice, role) for role, choice in labels.items()})
+    plan = ColumnPlan(part, [], {role: select(part, choice, role) for role, choice in labels.items()})
     for role in ("ids", "keys"):
         if len(plan.labels.get(role, [0])) != 1:
             raise InvalidInputError(f"{role} must name one column, not {labels[role]!r}.")
@@ -208,7 +208,7 @@ def _recall_labels(part: TablePart, layout: Layout, role: str) -> list[int]:
     return [position for _, position in known] if len(part.names) == layout["width"] else []
 
 
-def _default_coordinates(plan: Plan, layout: Layout | None) -> list[int]:
+def _default_coordinates(plan: ColumnPlan, layout: Layout | None) -> list[int]:
     """The one column of vectors, or else every column without another purpose."""
     import pyarrow as pa
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from engine.errors import InvalidInputError
 from engine.formats import cells
 from engine.formats.chunk import Array
-from engine.formats.columns import Plan, is_list, is_number
+from engine.formats.columns import ColumnPlan, is_list, is_number
 from engine.formats.labels import as_ids, as_keys, attribute_table, bad_id, plain
 from engine.formats.parts import Columns
 from engine.formats.values import FLOAT64, STORED, Place, convert
@@ -21,7 +21,7 @@ _LABEL_BYTES = 32
 class TableReader:
     """Reads one table. `types` has every attribute's name, and its type if it comes from text."""
 
-    def __init__(self, plan: Plan, types: dict[str, str], dimensions: int | None) -> None:
+    def __init__(self, plan: ColumnPlan, types: dict[str, str], dimensions: int | None) -> None:
         self._plan, self._part, self._types = plan, plan.part, types
         self._text = plan.part.decimal is not None
         kinds = [plan.part.types[position] for position in plan.coordinates]
@@ -142,7 +142,7 @@ class TableReader:
         return as_ids(column.to_numpy(zero_copy_only=False), place)
 
 
-def attribute_names(plan: Plan) -> list[str]:
+def attribute_names(plan: ColumnPlan) -> list[str]:
     """The attributes' names. Columns without one are called column1, column2..., which SQL accepts."""
     names = plan.part.names
     return [

@@ -4,7 +4,7 @@ Compiled code holds a struct by its address, so passing one costs a register wha
 """
 
 import ctypes
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numba import types
@@ -28,17 +28,20 @@ class StructType(types.Type):  # type: ignore[misc]
         return numba_type(_CLASSES[self.name].field_types.get(name))
 
 
-class _StructClass(type(ctypes.Structure)):  # type: ignore[misc]
-    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> Any:
-        made = super().__new__(cls, name, bases, namespace)
-        return _CLASSES.setdefault(f"{made.__module__}.{name}", made)
+if TYPE_CHECKING:
+    from _ctypes import _PyCStructType as _StructureClass
+else:
+    _StructureClass = type(ctypes.Structure)
 
+
+class _StructClass(_StructureClass):
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         super().__init__(name, bases, namespace)
         if bases != (ctypes.Structure,):
             cls.field_types = dict(cls.__annotations__)
             cls._fields_ = [(field, _C_TYPES.get(kind, kind)) for field, kind in cls.field_types.items()]
             cls.numba_type = StructType(f"{cls.__module__}.{name}")
+            _CLASSES[cls.numba_type.name] = cls
 
 
 class Struct(ctypes.Structure, metaclass=_StructClass):

@@ -14,6 +14,8 @@ one row, in order of id, which one distance settles. An UNUSED slot has infinite
 
 import math
 
+import numpy as np
+
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, Lanes, lane, splat, store
 from engine.kernels.scalars import greater, lesser
@@ -41,6 +43,11 @@ class NodeShape(Struct):
     words: int
     slack: float
     """The relative error of a float32 length over `axes`."""
+
+
+def entries_of(nodes: np.ndarray) -> np.ndarray:
+    """A view of an array of nodes as (node, slot, word)."""
+    return nodes[:, : ENTRY_LINES * LANES].view(np.int32).reshape(len(nodes), LANES, ENTRY_WORDS)
 
 
 @inline

@@ -3,12 +3,11 @@
 import numpy as np
 
 from engine.errors import CorruptIndexError
-from engine.pager.nodes import IDENTICAL, LINK
+from engine.pager.nodes import IDENTICAL, LINK, entries_of
 from engine.search.plan import Plan
 from engine.search.request import Request
 from engine.search.state import COUNT, COUNTERS, HITS, UnusableQueryError
 from engine.segment import Segment
-from engine.segment.grow import entries_of
 from engine.settings import METRICS
 
 
@@ -33,7 +32,8 @@ def _unfindable_rows(segment: Segment) -> list[str]:
         if len(lost := np.flatnonzero(found != 1)):
             page = segment.regions.leaves + positions[lost[0]] // segment.regions.page_size
             problems.append(
-                f"{segment.path}: {len(lost)} rows lie outside their bounds, the first id {ids[lost[0]]} on page {page}"
+                f"{segment.path}: {len(lost)} rows lie outside their bounds, "
+                f"the first id {ids[lost[0]]} on page {page}"
             )
     return problems
 

@@ -2,7 +2,6 @@
 
 import math
 
-from engine.ctree.strategies import AUTO, BEST_FIRST, LIKELIEST_FIRST, MDS
 from engine.kernels.compiler import EntryPoint, inline, kernel
 from engine.kernels.distances import COSINE, normalise
 from engine.kernels.heaps import sort_hits
@@ -15,9 +14,8 @@ from engine.pager.counter import empty, empty_into
 from engine.pager.reading import read_pages
 from engine.search.settle import (
     can_afford,
-    expect_row,
     farthest_hit,
-    settle,
+    settle_all,
     settle_candidates,
     settle_range,
     tighten,
@@ -41,13 +39,12 @@ from engine.search.state import (
     Task,
     UnusableQueryError,
 )
+from engine.search.strategies import AUTO, BEST_FIRST, LIKELIEST_FIRST, MDS
 from engine.search.traversal import descend, sweep
 from engine.settings import MAX_MAGNITUDE
 from engine.sketch.model import BITS, GRID, PRINCIPAL
 from engine.sketch.principal import prepare_probe
 from engine.sketch.space import UNBOUNDED, length_of_distance, place, write_tree_point
-
-_LISTED_AHEAD = 8
 
 
 @inline
@@ -144,17 +141,6 @@ def _begin(search: Search, query: Query) -> bool:
     return True
 
 
-@kernel
-def _settle_listed(search: Search, query: Query) -> None:
-    task, listed = search.task, search.task.listed
-    query.counters[RUN_ROWS] += len(listed)
-    for index in range(-_LISTED_AHEAD, len(listed)):
-        if index + _LISTED_AHEAD < len(listed):
-            expect_row(search, listed[index + _LISTED_AHEAD])
-        if index >= 0 and query.window_start <= listed[index] < query.window_end:
-            settle(search, query, listed[index], task.segment.positions)
-
-
 @inline
 def _start_alone(search: Search, slots: Ints) -> bool:
     """Take a query as far as it goes by itself. True if it is done, False if it is ready for a sweep."""
@@ -166,7 +152,9 @@ def _start_alone(search: Search, slots: Ints) -> bool:
         settle_range(search, query, 0, task.segment.positions)
         return True
     if len(task.listed):
-        _settle_listed(search, query)
+        query.counters[RUN_ROWS] += len(task.listed)
+        # The first query leaves them in the CPU's cache for the rest.
+        settle_all(search, query, task.listed, query.number == 0)
         return True
     strategy, enough_rows = task.strategy, -1
     if strategy == AUTO:
@@ -246,7 +234,7 @@ def search_segment(
 
 @EntryPoint
 def group_found(search: Search, ends: Longs, distances: Doubles, ids: Longs) -> None:
-    """Sort the hits within a radius by query, then by (distance, id). `ends` arrives as each query's start."""
+    """Sort the hits within a radius by query, then by (distance, id). `ends` arrives holding starts."""
     for index in range(search.found):
         at = ends[search.found_queries[index]]
         distances[at], ids[at] = search.found_distances[index], search.found_ids[index]

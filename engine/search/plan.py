@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.ctree.strategies import AUTO
 from engine.errors import ResultTooLargeError
+from engine.pager.mapping import empty_page_set
 from engine.pager.reading import DamagedPageError
 from engine.search.driver import group_found, search_segment
 from engine.search.request import Request
@@ -26,11 +26,11 @@ from engine.search.state import (
     Search,
     Task,
 )
+from engine.search.strategies import AUTO
 from engine.search.workspace import Workspaces, candidate_room
 from engine.segment import Segment
 from engine.settings import STORED_TYPES
-from engine.sketch.fit import FEW_DIMENSIONS
-from engine.sketch.model import GRID, NO_SKETCH
+from engine.sketch.model import FEW_DIMENSIONS, GRID, NO_SKETCH
 from engine.threads import share_out, thread_count
 
 QUERY_TYPES = {np.dtype(name): code for code, name in enumerate(STORED_TYPES)}
@@ -40,17 +40,30 @@ MOST_HITS = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4 // HIT
 """A result may take a quarter of the machine's memory."""
 
 _DESCENTS_AT_ONCE = 4096
-_LEAST_DESCENTS_SHARED_OUT = 128
-_HITS_FIRST_TRY = 256
+_COSTLY_DESCENTS_AT_ONCE = 64
+_LEAST_DESCENTS_SHARED_OUT = 200
+_HITS_FIRST_TRY = 2048  # room that is never written takes no memory
 _STRAY_FAULTS = 32
 _NOTHING = np.empty(0)
 
 
 def too_large(hits: int) -> ResultTooLargeError:
     return ResultTooLargeError(
-        f"the result would hold {hits:,} hits, or {hits * HIT_BYTES / 1e9:,.1f} GB, which is too much for this "
-        "machine's memory. Ask for fewer at a time, or use count_radius, join or nearest, which stream."
+        f"the result would hold {hits:,} hits, or {hits * HIT_BYTES / 1e9:,.1f} GB, which is too much "
+        "for this machine's memory. Ask for fewer at a time, "
+        "or use count_radius, join or nearest, which stream."
     )
+
+
+def _most_listed(segment: Segment, k: int) -> float:
+    """Up to how many allowed rows it is quicker to read them all than to search the tree for them."""
+    shape = segment.header.shape
+    if shape.sketch == NO_SKETCH:
+        return 0
+    if shape.tree_axes <= FEW_DIMENSIONS and shape.sketch == GRID:
+        return 4 * k + 16 * shape.tree_axes**2
+    # In nanoseconds: a search opens nearly every node, and a row costs by its length.
+    return 4 * k + (5000 + 250 * segment.header.nodes) / (20 + shape.columns / 8)
 
 
 def _filter_fields(segment: Segment, mask: np.ndarray, rows: int, k: int) -> dict[str, np.ndarray]:
@@ -59,24 +72,38 @@ def _filter_fields(segment: Segment, mask: np.ndarray, rows: int, k: int) -> dic
     before = np.zeros(len(words), np.int32)
     np.cumsum(np.bitwise_count(words[:-1]), out=before[1:])
     fields = {"allowed": words, "allowed_before": before}
-    shape = segment.header.shape
-    # Reading each allowed row costs about what the tree would spend on ruling out a few runs.
-    if shape.sketch != NO_SKETCH and rows <= 4 * k + (
-        32 if shape.sketch == GRID else min(segment.header.runs // 16, 256) + 32
-    ):
+    if rows <= _most_listed(segment, k):
         used = np.flatnonzero(words)
         bits = np.unpackbits(words[used].view(np.uint8), bitorder="little").reshape(-1, 64).nonzero()
         listed = used[bits[0]] * 64 + bits[1]
-        fields["listed"] = listed[listed < segment.positions].astype(np.int32)
+        fields["listed"] = listed[listed < segment.positions]
     return fields
 
 
-def _seed_rows(segment: Segment, k: int, rows: int, is_first: bool) -> int:
+def _seed_rows(segment: Segment, k: int, is_first: bool) -> int:
     shape = segment.header.shape
     if shape.sketch <= GRID and shape.tree_axes <= FEW_DIMENSIONS:
         return -1
     # A later segment inherits its reach from the first, which is the largest.
-    return int(2 * math.sqrt(rows * k) + 2 * k) + 1 if is_first else 0
+    return int(2 * math.sqrt(segment.rows * k) + 2 * k) + 1 if is_first else 0
+
+
+def _equal_chunks(count: int, most: int, threads: int) -> list[slice]:
+    """As few as keep every thread busy, since a chunk's queries share their work."""
+    chunks = min(count, -(-count // (most * threads)) * threads)
+    return [slice(number * count // chunks, (number + 1) * count // chunks) for number in range(chunks)]
+
+
+def _shrinking_chunks(count: int, threads: int) -> list[slice]:
+    """Smaller toward the end, so that threads finish together even if one is slow to wake."""
+    chunks, start = [], 0
+    while start < count:
+        share = (
+            count if threads == 1 else max((count - start) // (threads + 1), _LEAST_DESCENTS_SHARED_OUT // 4)
+        )
+        chunks.append(slice(start, min(start + min(share, _DESCENTS_AT_ONCE), count)))
+        start = chunks[-1].stop
+    return chunks
 
 
 class Plan:
@@ -123,7 +150,7 @@ class Plan:
                 page_limit=budget,
                 after_distance=request.after[0],
                 after_id=request.after[1],
-                seed_rows=_seed_rows(segment, k, rows, number == 0),
+                seed_rows=_seed_rows(segment, k, number == 0),
                 filter_pages=filter_pages,
                 is_first=int(number == 0),
                 is_last=int(number == len(parts_wanted) - 1),
@@ -171,21 +198,19 @@ class Plan:
         threads = thread_count(threads)
         pool = self._alone if count == 1 else self._together
         if self._is_costly:
-            size = pool.slots if pool.slots > 1 else 64
+            chunks = _equal_chunks(count, pool.slots if pool.slots > 1 else _COSTLY_DESCENTS_AT_ONCE, threads)
         else:
-            size = _DESCENTS_AT_ONCE
-            threads = min(threads, 1 + count // _LEAST_DESCENTS_SHARED_OUT)
-        chunks = min(count, -(-count // (size * threads)) * threads)
+            chunks = _shrinking_chunks(count, min(threads, 1 + count // _LEAST_DESCENTS_SHARED_OUT))
 
-        def run_chunk(number: int) -> None:
+        def run_chunk(chunk: slice) -> None:
             try:
                 search = pool.idle.pop()
             except IndexError:
                 search = pool.new()
-            work(search, slice(number * count // chunks, (number + 1) * count // chunks))
+            work(search, chunk)
             pool.idle.append(search)
 
-        share_out(run_chunk, range(chunks), threads)
+        share_out(run_chunk, chunks, threads)
 
     def _unsearched(self, count: int) -> np.ndarray:
         counters = np.zeros((count, COUNTERS), np.int64)
@@ -266,7 +291,7 @@ class Plan:
 
         def work(search: Search, at: slice) -> None:
             count = at.stop - at.start
-            room = max(count * tally.room_per_query, 4096)
+            room = max(count * tally.room_per_query, 4 * _HITS_FIRST_TRY)
             for is_retry in (False, True):
                 search.assign(
                     found_distances=np.empty(room),
@@ -300,9 +325,11 @@ class Plan:
             return self._unsearched(1), []
         search, counters, pages = self._alone.new(), np.empty((1, COUNTERS), np.int64), []
         distances, ids = np.empty(self._tasks[0].k), np.empty(self._tasks[0].k, np.int64)
+        accessed = empty_page_set(max(segment.regions.end for segment in self.segments))
+        search.assign(accessed=accessed)
         for task in self._tasks:
             self._run(search, query, distances, ids, counters, [task])
-            words = search.array("accessed").array("words")
+            words = accessed.array("words")
             pages.append(np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")))
         return counters, pages
 

@@ -53,12 +53,12 @@ class QueryIO:
     @property
     def bytes(self) -> np.ndarray:
         """The size of `pages`."""
-        return self.pages * self.block_size
+        return np.asarray(self.pages * self.block_size)
 
     @property
     def retrieval_percentage(self) -> np.ndarray:
         """100 × the rows in the leaves read / all rows stored."""
-        return 100 * self.counters[:, LEAF_ROWS] / max(self.stored_rows, 1)
+        return np.asarray(100 * self.counters[:, LEAF_ROWS] / max(self.stored_rows, 1))
 
     @property
     def disk_accesses(self) -> int:
@@ -69,8 +69,9 @@ class QueryIO:
         if not len(self.counters):
             return "QueryIO(no queries)"
         return (
-            f"QueryIO(per query: {self.pages.mean():,.1f} pages, {self.retrieval_percentage.mean():.3g}% of rows "
-            f"retrieved; {self.disk_accesses:,} disk accesses in all)"
+            f"QueryIO(per query: {self.pages.mean():,.1f} pages, "
+            f"{self.retrieval_percentage.mean():.3g}% of rows retrieved; "
+            f"{self.disk_accesses:,} disk accesses in all)"
         )
 
 

@@ -1,16 +1,16 @@
 """What a caller asks of a search, checked."""
 
 import math
-import operator
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from engine.ctree.strategies import STRATEGIES
+from engine.arguments import one_of, whole_number
 from engine.errors import InvalidInputError
 from engine.search.state import NEAREST, NO_PAGE_LIMIT
+from engine.search.strategies import STRATEGIES
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,6 @@ class Request:
     eps: float = 0.0
     max_pages: int = NO_PAGE_LIMIT
     after: tuple[float, int] = (-math.inf, -1)
-
-
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value) or value < least:
-        raise InvalidInputError(f"{name} must be a whole number from {least} up, not {value!r}")
-    return operator.index(value)
-
-
-def one_of(value: Any, name: str, choices: tuple[str, ...]) -> int:
-    if not isinstance(value, str) or value not in choices:
-        raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; not {value!r}")
-    return choices.index(value)
 
 
 def checked_limits(value: Any, name: str, metric: str, queries: int) -> np.ndarray:

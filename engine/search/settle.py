@@ -242,18 +242,20 @@ def _settle_in_order(search: Search, query: Query, count: int) -> None:
 
 
 @kernel
-def settle_all(search: Search, query: Query, positions: Longs) -> None:
+def settle_all(search: Search, query: Query, positions: Longs, fetch_ahead: bool) -> None:
     """Measure the rows at the payloads of `positions`, as they come."""
     segment = search.task.segment
     # Rows this short arrive several to a cache line, and the CPU overlaps their loads by itself.
-    is_quick = segment.model.shape.row_bytes <= _CACHE_LINE and not segment.file.newly_checked
+    is_quick = not fetch_ahead or (
+        segment.model.shape.row_bytes <= _CACHE_LINE and not segment.file.newly_checked
+    )
     ahead = (
         0 if is_quick else lesser(quotient(_BYTES_AHEAD, segment.model.shape.row_bytes) + 1, _MOST_ROWS_AHEAD)
     )
     for index in range(-ahead, len(positions)):
         if ahead and index + ahead < len(positions):
             expect_row(search, payload_of(positions[index + ahead]))
-        if index >= 0:
+        if index >= 0 and query.window_start <= payload_of(positions[index]) < query.window_end:
             position = payload_of(positions[index])
             gap = _measure(search, query, position, segment.positions)
             if gap <= query.limit:
@@ -274,4 +276,4 @@ def settle_candidates(search: Search, query: Query) -> None:
     if task.goal == NEAREST and count + query.counters[HITS] > task.k + (task.k >> 2) + 4:
         _settle_in_order(search, query, count)
     else:
-        settle_all(search, query, part(candidates, 0, count))
+        settle_all(search, query, part(candidates, 0, count), True)

@@ -57,7 +57,7 @@ class Task(Struct):
     """A bit per position, and a spare word. Empty if every row is allowed."""
     allowed_before: Ints
     """For each word of `allowed`, the bits set in earlier ones."""
-    listed: Ints
+    listed: Longs
     """If not empty, the only allowed positions: so few that the tree is not worth reading."""
     seed_rows: int
     """Rows to scan, nearest first, before a sweep. Negative if queries descend alone."""
@@ -159,6 +159,9 @@ class Search(Struct):
     survivor_masks: Longs
     survivor_mask_count: int
     survivors: Longs
+    packed_tile: Ints
+    packed_positions: Ints
+    packed_masks: Longs
     # Per query, if not empty.
     limits: Doubles
     windows: Longs

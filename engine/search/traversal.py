@@ -7,15 +7,6 @@ reaches are tight, so a short descent seeds each query first.
 
 import math
 
-from engine.ctree.strategies import (
-    ADS,
-    BEST_FIRST,
-    LIKELIEST_FIRST,
-    MDS,
-    ODS,
-    expected_distances,
-    likely_distances,
-)
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.heaps import push, sink
 from engine.kernels.lanes import (
@@ -47,6 +38,15 @@ from engine.search.nodes import (
 from engine.search.runs import scan_run
 from engine.search.settle import can_afford, settle_candidates
 from engine.search.state import MOST_SEEDS, NEAREST, NO_PAGE_LIMIT, UNPROVEN, Query, Search
+from engine.search.strategies import (
+    ADS,
+    BEST_FIRST,
+    LIKELIEST_FIRST,
+    MDS,
+    ODS,
+    expected_distances,
+    likely_distances,
+)
 from engine.search.survivors import refine_survivors
 from engine.sketch.space import UNBOUNDED
 
@@ -145,9 +145,12 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
         scan_run(search, entry, slots)
         if search.survivor_mask_count:
             refine_survivors(search)
-        runs, rows = runs + 1, rows + allowed_between(task, entry[START], entry[END])
-        # After 1, 2, 4... runs: the reach keeps up, and most candidates are ruled out unread.
-        is_due = runs & (runs - 1) == 0 and task.goal == NEAREST and not len(query.upper_bounds)
+        runs, rows = runs + 1, rows + entry[END] - entry[START]
+        # The first run gives a reach. Fine bounds then keep candidates few enough to wait and be
+        # ruled out unread; without them, settling after 2, 4, 8... runs keeps the reach up.
+        is_due = runs == 1 if segment.model.shape.fine_bytes else runs & (runs - 1) == 0
+        is_due &= (task.goal == NEAREST) & (len(query.upper_bounds) == 0)
+        is_due |= (query.reach == UNBOUNDED) & (query.candidate_count >= task.k) & (task.goal == NEAREST)
         if query.candidate_count and (is_due or (has_budget and query.reserve <= 2)):
             settle_candidates(search, query)
         if enough_rows >= 0:

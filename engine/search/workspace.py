@@ -33,7 +33,8 @@ class Workspaces:
         self._pages = max(segment.regions.end for segment in segments)
         self._nodes = max(segment.header.nodes for segment in segments) + MAX_HEIGHT
         self._each = {
-            "words_each": self._pages // 64 + 1,
+            "words_each": (self._pages // 64 + 8) & -8
+            | 8,  # an odd number of cache lines, so that slots do not collide
             "values_each": padded(self._shapes[0].columns),
             "floats_each": max(
                 padded(each.tree_axes) + max(each.fine_bytes, MOST_UPPER_BOUNDS) for each in self._shapes
@@ -72,5 +73,8 @@ class Workspaces:
             slot_masks=np.empty(MAX_HEIGHT * slots, np.int32),
             levels=np.empty(2 * MAX_HEIGHT, np.int64),
             survivor_masks=np.empty(SURVIVOR_BATCH + 2 * slots + 2, np.int64),
+            packed_tile=aligned_zeros(TILE_ROWS * each["probe_each"], np.int32),
+            packed_positions=np.empty(TILE_ROWS, np.int32),
+            packed_masks=np.empty(2 * slots + 2, np.int64),
             survivors=np.empty(SURVIVOR_BATCH + TILE_ROWS, np.int64),
         )

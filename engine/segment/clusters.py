@@ -15,8 +15,7 @@ from engine.kernels.scalars import low_ones, quotient
 from engine.kernels.spans import Floats, Longs, part
 from engine.settings import Settings
 from engine.sketch.encode import embedded_points
-from engine.sketch.fit import FEW_DIMENSIONS
-from engine.sketch.model import Model, Shape
+from engine.sketch.model import FEW_DIMENSIONS, Model, Shape
 
 _KMEANS_ROUNDS = 8
 _FITTED_ROWS = 4000
@@ -116,6 +115,6 @@ def fit_clusterer(name: str, clusterer: Any, model: Model, sample: np.ndarray, s
         clusterer = KNeighborsClassifier(1).fit(points, labels)
 
     def label(records: np.ndarray, _: np.ndarray) -> np.ndarray:
-        return np.minimum(np.searchsorted(known, clusterer.predict(embedded(records))), len(known) - 1)
+        return np.asarray(known[:-1].searchsorted(clusterer.predict(embedded(records))))
 
     return Clusters(len(known), label)

@@ -22,7 +22,6 @@ from engine.kernels.structs import Struct
 from engine.pager.nodes import (
     CTREE,
     END,
-    ENTRY_LINES,
     ENTRY_WORDS,
     FIRST_RUN,
     IDENTICAL,
@@ -37,6 +36,7 @@ from engine.pager.nodes import (
     bounds_of,
     centres_of,
     empty_intervals,
+    entries_of,
     entry_of,
     spreads_of,
 )
@@ -58,11 +58,6 @@ class Sapling(Struct):
     ranges: Longs
     """For each node: its start, its end and its depth."""
     node_count: int
-
-
-def entries_of(nodes: np.ndarray) -> np.ndarray:
-    """A view of an array of nodes as (node, slot, word)."""
-    return nodes[:, : ENTRY_LINES * LANES].view(np.int32).reshape(len(nodes), LANES, ENTRY_WORDS)
 
 
 @kernel

@@ -60,7 +60,8 @@ class Partitioner:
         slots = [labels[at : at + per_slot] for at in range(0, len(labels), per_slot)]
 
         def slots_of(records: np.ndarray, points: np.ndarray) -> np.ndarray:
-            return np.clip((clusters.label(records, points) - labels.start) // per_slot, 0, len(slots) - 1)
+            ranks = clusters.label(records, points) - labels.start
+            return np.asarray(np.clip(ranks // per_slot, 0, len(slots) - 1))
 
         centres = means_by_label(points, slots_of(sample, points), len(slots))
         del sample, points

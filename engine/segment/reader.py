@@ -10,6 +10,7 @@ import numpy as np
 from engine.errors import CorruptIndexError
 from engine.kernels.structs import Struct
 from engine.pager.checksum import block_checksums
+from engine.pager.geometry import SECTOR
 from engine.pager.mapping import MappedPages, map_file
 from engine.pager.nodes import NodeShape
 from engine.pager.reading import PageFile
@@ -19,8 +20,7 @@ from engine.segment.finding import find_positions
 from engine.segment.layout import NO_ROOT, PADDING_ID, Header, Regions, node_shape, regions_of, unpack_header
 from engine.segment.spool import records_of
 from engine.settings import Settings
-from engine.sketch.fit import plain_shape
-from engine.sketch.model import Model, model_over, new_model
+from engine.sketch.model import Model, model_over, new_model, plain_shape
 
 _CHUNK_BYTES = 8 << 20
 
@@ -175,7 +175,7 @@ class Segment:
         block_size, table = self.header.block_size, self._region(self.regions.checksums)
         step = max(1, _CHUNK_BYTES // block_size)
         self.pages.expect(self.regions.checksums, self.regions.end)
-        damaged = [0] if self.pages.blocks[0, 512:].any() else []
+        damaged = [0] if self.pages.blocks[0, SECTOR:].any() else []
         if block_checksums(table, len(table))[0] != self.header.table_checksum:
             damaged.append(self.regions.checksums)
         for first in range(1, self.regions.checksums, step):
@@ -193,7 +193,7 @@ class Segment:
             ids = self.ids_at(self._positions_ranked(np.arange(start, min(start + step, self.rows))))
             if ids[0] <= previous or (ids[1:] <= ids[:-1]).any():
                 return [
-                    f"{self.path}: the look-up from page {self.regions.lookup} is not in order of distinct ids"
+                    f"{self.path}: the look-up from page {self.regions.lookup} is out of order, or repeats"
                 ]
             previous = int(ids[-1])
         for start in range(0, self.positions, step):

@@ -18,10 +18,11 @@ import numpy as np
 from engine.errors import InvalidInputError
 from engine.kernels.lanes import LANES, padded
 from engine.pager import files
-from engine.pager.nodes import END, FIRST_RUN, LINK, START, UNUSED, NodeShape
+from engine.pager.nodes import END, FIRST_RUN, LINK, START, UNUSED, NodeShape, entries_of
+from engine.progress import OnProgress
 from engine.segment.assembly import Assembly
 from engine.segment.clusters import fit_clusterer, kmeans, resolve_clustering
-from engine.segment.grow import entries_of, grow_tree
+from engine.segment.grow import grow_tree
 from engine.segment.layout import MAX_POSITIONS, Header, node_shape, regions_of
 from engine.segment.lookup import PAIR_BYTES, SORTING_BYTES, positions_by_id
 from engine.segment.partition import Branch, Partitioner, parts_under
@@ -29,8 +30,8 @@ from engine.segment.spool import ID_BYTES, Spool, ids_of, records_of
 from engine.settings import TREES, Settings
 from engine.sketch.encode import encode_rows, points_of, run_sketches
 from engine.sketch.extent import Extent
-from engine.sketch.fit import fit_model, plain_shape
-from engine.sketch.model import NO_SKETCH, Model
+from engine.sketch.fit import fit_model
+from engine.sketch.model import NO_SKETCH, Model, plain_shape
 from engine.threads import map_ahead, thread_count
 
 # Shares of the memory budget.
@@ -51,7 +52,7 @@ class BuildOptions:
 
     memory: int = 1 << 30
     threads: int | None = None
-    progress: Callable[[str, int, int | None], None] | None = None
+    progress: OnProgress | None = None
     clusterer: Any = None
 
     def stage(self, name: str, total: int | None) -> Callable[[int], None]:

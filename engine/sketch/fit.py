@@ -6,53 +6,32 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.kernels.distances import HAMMING, INNER_PRODUCT
-from engine.kernels.norms import L1, L2, L_INFINITY
-from engine.pager.geometry import page_size
-from engine.settings import METRICS, STORED_TYPES, Settings
+from engine.kernels.norms import L2
+from engine.settings import Settings
 from engine.sketch.encode import embedded_points
 from engine.sketch.extent import Extent
 from engine.sketch.grid import grid_bytes, grid_error
 from engine.sketch.model import (
     BITS,
+    FEW_DIMENSIONS,
     GRID,
     PRINCIPAL,
     Model,
     Shape,
     new_model,
+    plain_shape,
     rotation_weights,
 )
 from engine.sketch.space import ROW_EXTENT, set_slack
-from engine.sketch.widths import PROBES, choose_widths
+from engine.sketch.widths import PROBES, choose_widths, fills_many_dimensions
 from engine.threads import one_blas_thread
 
-FEW_DIMENSIONS = 16
-"""Up to here the tree does most of the pruning, and a query descends it alone."""
-
 _LEAST_ROWS_SKETCHED = 128
+_LEAST_JUDGED = 4096
 _TREE_AXES = 32
 _SWEPT_RUN_ROWS = 256
 _MOST_AXES = 1024
 _LEAST_STEP = 2.0**-60
-
-
-def plain_shape(settings: Settings) -> Shape:
-    """The shape of a segment with no sketches, whose runs are its leaves."""
-    columns, metric = settings.dimensions, settings.metric
-    row_bytes = columns * np.dtype(settings.dtype).itemsize
-    dimensions = {"inner_product": columns + 1, "haversine": 3, "hamming": 8 * columns}.get(metric, columns)
-    return Shape(
-        metric=METRICS.index(metric),
-        stored_type=STORED_TYPES.index(settings.dtype),
-        columns=columns,
-        row_bytes=row_bytes,
-        dimensions=dimensions,
-        norm={"manhattan": L1, "chebyshev": L_INFINITY}.get(metric, L2),
-        run_rows=page_size(settings.block_size, row_bytes),
-        run_bytes=settings.block_size,
-        tree_axes=dimensions,
-        scale=1.0,
-        greatest_norm=1.0,
-    )
 
 
 def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int) -> Model:
@@ -71,11 +50,10 @@ def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int)
     arrays["centre"] = centre / shape.scale
     defect = 0.0
     if settings.sketches and rows >= _LEAST_ROWS_SKETCHED:
-        if shape.metric != HAMMING and (shape.norm != L2 or shape.dimensions <= FEW_DIMENSIONS):
+        probes = embedded_points(uncentred, sample[:PROBES], shape.metric == INNER_PRODUCT) - centre
+        if _suits_grid(shape, points, probes):
             _choose_grid(shape)
         else:
-            is_query = shape.metric == INNER_PRODUCT
-            probes = embedded_points(uncentred, sample[:PROBES], is_query) - centre
             with one_blas_thread:
                 defect = _choose_principal(shape, arrays, points, probes, rows, settings.block_size)
     set_slack(shape, arrays["centre"], defect)
@@ -91,6 +69,21 @@ def _inliers(points: np.ndarray) -> np.ndarray:
     most, nearly_all = np.quantile(norms[norms > 0], [0.9, 0.998])
     inside = norms <= min(8 * most, 1.5 * nearly_all)
     return points if inside.all() else points[inside]
+
+
+def _suits_grid(shape: Shape, points: np.ndarray, probes: np.ndarray) -> bool:
+    if shape.norm != L2:  # only Euclidean lengths survive a rotation
+        return True
+    if shape.metric == HAMMING or shape.dimensions > FEW_DIMENSIONS:
+        return False
+    if (
+        shape.dimensions <= FEW_DIMENSIONS // 2
+        or shape.metric == INNER_PRODUCT
+        or len(points) < _LEAST_JUDGED
+    ):
+        return True
+    with one_blas_thread:
+        return not fills_many_dimensions(points, probes)
 
 
 def _choose_grid(shape: Shape) -> None:

@@ -4,11 +4,17 @@ import numpy as np
 
 from engine.kernels.distances import SEUCLIDEAN
 from engine.kernels.lanes import padded
+from engine.kernels.norms import L1, L2, L_INFINITY
 from engine.kernels.spans import Doubles, Floats
 from engine.kernels.structs import Struct
+from engine.pager.geometry import page_size
+from engine.settings import METRICS, STORED_TYPES, Settings
 
 SKETCHES = ("none", "grid", "principal", "bits")
 NO_SKETCH, GRID, PRINCIPAL, BITS = range(len(SKETCHES))
+
+FEW_DIMENSIONS = 16
+"""Up to here the tree does most of the pruning, and a query descends it alone."""
 
 ROTATION_BLOCK = 32
 
@@ -60,6 +66,26 @@ class Model(Struct):
     rotation: Floats
     """For each ROTATION_BLOCK axes, their weights on one dimension after another."""
     mixing: Floats
+
+
+def plain_shape(settings: Settings) -> Shape:
+    """The shape of a segment with no sketches, whose runs are its leaves."""
+    columns, metric = settings.dimensions, settings.metric
+    row_bytes = columns * np.dtype(settings.dtype).itemsize
+    dimensions = {"inner_product": columns + 1, "haversine": 3, "hamming": 8 * columns}.get(metric, columns)
+    return Shape(
+        metric=METRICS.index(metric),
+        stored_type=STORED_TYPES.index(settings.dtype),
+        columns=columns,
+        row_bytes=row_bytes,
+        dimensions=dimensions,
+        norm={"manhattan": L1, "chebyshev": L_INFINITY}.get(metric, L2),
+        run_rows=page_size(settings.block_size, row_bytes),
+        run_bytes=settings.block_size,
+        tree_axes=dimensions,
+        scale=1.0,
+        greatest_norm=1.0,
+    )
 
 
 def rotated_room(axes: int) -> int:

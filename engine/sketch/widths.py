@@ -37,6 +37,7 @@ _WIDTHS = (
 )
 _NEIGHBOURS = 10
 _RANKS = 16
+_MOST_PRUNABLE = 9
 _LEAST_UNROTATED = 64
 _MOST_UNROTATED = 8192  # so that sums of byte products stay under 2²⁸
 
@@ -46,7 +47,7 @@ _PER_FETCH = 110.0
 _PER_FINE_BYTE = 1 / 4
 _PER_LEAF = 300.0
 _PER_ROW_BYTE = 1 / 2
-_PER_WEIGHT = 1 / 10
+_PER_CACHED_WEIGHT, _PER_WEIGHT, _CACHED_WEIGHTS = 1 / 8, 1 / 3, 150_000
 
 _MOST_OF_FLOAT32_SIZE = 1.345
 _ID_BYTES = 12
@@ -58,19 +59,31 @@ def _squared_gaps(probes: np.ndarray, points: np.ndarray) -> np.ndarray:
     return gaps
 
 
-def _expected_reach(squared_gaps: np.ndarray, rows: int) -> np.ndarray:
+def _neighbour_distances(probes: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """To each probe's nearest points. It and its copies do not count: a query is seldom a stored row."""
+    is_copy = gaps <= 1e-10 * np.einsum("ij,ij->i", probes, probes)[:, None]
+    others, ranks = np.where(is_copy, max(gaps.max(), 1e-200), gaps), min(_RANKS, gaps.shape[1])
+    return np.asarray(np.sqrt(np.sort(np.partition(others, ranks - 1, axis=1)[:, :ranks], axis=1)))
+
+
+def _growth(nearest: np.ndarray) -> float:
+    """Distance grows as this power of rank: one over the dimensions that the points really fill."""
+    if nearest.shape[1] < _RANKS:
+        return 0.0
+    # Between the second and the last rank, the logarithm of rank grows by the sum of 1 / rank.
+    return float(np.log(nearest[:, -1] / nearest[:, 1]).mean()) / sum(1 / rank for rank in range(2, _RANKS))
+
+
+def fills_many_dimensions(points: np.ndarray, probes: np.ndarray) -> bool:
+    """Whether neighbours lie in so many directions that a tree would prune little."""
+    return 0 < _growth(_neighbour_distances(probes, _squared_gaps(probes, points))) < 1 / _MOST_PRUNABLE
+
+
+def _expected_reach(probes: np.ndarray, gaps: np.ndarray, rows: int) -> np.ndarray:
     """Each probe's distance to its tenth neighbour among all rows, judged from the sample's."""
-    sampled = squared_gaps.shape[1]
-    ranks = min(_RANKS, sampled - 1)
-    nearest = np.sort(np.partition(squared_gaps, ranks, axis=1)[:, : ranks + 1], axis=1)
-    nearest = np.sqrt(np.maximum(nearest, 0))
-    rank = _NEIGHBOURS * sampled / rows
-    if rank >= 2 or ranks < _RANKS:
-        return nearest[:, min(round(rank), ranks), None]
-    # Distance grows as a power of rank; column 0 is the probe itself.
-    shrinkage = np.median(nearest[:, 2] / np.maximum(nearest[:, ranks], 1e-300))
-    reach: np.ndarray = nearest[:, 2, None] * shrinkage ** (math.log(2 / rank) / math.log(ranks / 2))
-    return reach
+    nearest, rank = _neighbour_distances(probes, gaps), _NEIGHBOURS * gaps.shape[1] / rows
+    known = min(max(round(rank), 2), nearest.shape[1])
+    return np.asarray(nearest[:, known - 1, None] * (rank / known) ** _growth(nearest))
 
 
 def choose_widths(
@@ -85,7 +98,7 @@ def choose_widths(
     """Set the shape's coarse, fine and rotated widths. `coordinates` are the points on principal axes."""
     dimensions, available = shape.dimensions, coordinates.shape[1]
     gaps = _squared_gaps(probes, points)
-    reach = _expected_reach(gaps, rows)
+    reach = _expected_reach(probes, gaps, rows)
     tails, probe_tails = (np.einsum("ij,ij->i", each, each) for each in (points, probes))
     ranges = np.ptp(coordinates, axis=0).astype(np.float64)
 
@@ -128,7 +141,9 @@ def choose_widths(
         too_large = extra > room and shape.columns >= 100 and fine_axes > 0
         if too_large or fine_bytes(fine_axes) > shape.row_bytes:
             return math.inf
-        cycles = rows * (4 + coarse_bytes(coarse_axes)) * _PER_BYTE_SWEPT + rotated * dimensions * _PER_WEIGHT
+        cycles = rows * (4 + coarse_bytes(coarse_axes)) * _PER_BYTE_SWEPT
+        weights = rotated * dimensions
+        cycles += weights * (_PER_CACHED_WEIGHT if weights <= _CACHED_WEIGHTS else _PER_WEIGHT)
         measured = swept_survivors
         if fine_axes:
             cycles += swept_survivors * (_PER_FETCH + fine_bytes(fine_axes) * _PER_FINE_BYTE)

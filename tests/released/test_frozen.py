@@ -10,8 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import engine
-from engine.pager.nodes import IDENTICAL, LINK
-from engine.segment.grow import entries_of
+from engine.pager.nodes import IDENTICAL, LINK, entries_of
 from engine.settings import FORMAT_VERSION, METRICS, STORED_TYPES, TREES
 from engine.sketch.model import SKETCHES
 from tests.checks import Audit, assert_same

@@ -44,7 +44,11 @@ def expected_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, 
             mean = spreads[MEAN_SQUARE + slot]
             variance = greater(spreads[MEAN_FOURTH + slot] - mean * mean, 0.0)
             deviation = (4.0 * centre * centre * mean / shape.axes + variance) ** 0.5
-            square = centre * centre + mean + _normal_quantile(lesser(wanted, rows) / (rows + 1)) * deviation
+            # The cube root is nearly normal (Wilson and Hilferty); the square itself would go negative.
+            square = centre * centre + mean
+            spread = deviation / greater(3.0 * square, 1e-30)
+            root = 1.0 - spread * spread + _normal_quantile(lesser(wanted, rows) / (rows + 1)) * spread
+            square *= root * root * root
             clipped = lesser(greater(greater(square, 0.0) ** 0.5, centre - radius), centre + radius)
             expected = only(splat(clipped), 1 << slot, expected)
     return expected

@@ -1,11 +1,29 @@
-"""Sizes as people write them."""
+"""Checks on the simple arguments that users give: counts, choices and sizes."""
 
+import operator
 import re
 from numbers import Integral
+from typing import Any
+
+import numpy as np
 
 from engine.errors import InvalidInputError
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    if type(value) is int and value >= least:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value) or value < least:
+        raise InvalidInputError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return operator.index(value)
+
+
+def one_of(value: Any, name: str, choices: tuple[str, ...]) -> int:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; not {value!r}")
+    return choices.index(value)
 
 
 def parse_size(size: int | str, name: str) -> int:
