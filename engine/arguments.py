@@ -5,8 +5,6 @@ import re
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
 from engine.errors import InvalidInputError
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -15,7 +13,12 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE
 def whole_number(value: Any, name: str, least: int = 1) -> int:
     if type(value) is int and value >= least:
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value) or value < least:
+    if (
+        isinstance(value, bool)
+        or not hasattr(value, "__index__")
+        or getattr(value, "ndim", 0) != 0
+        or value < least
+    ):
         raise InvalidInputError(f"{name} must be a whole number from {least} up, not {value!r}")
     return operator.index(value)
 

@@ -22,9 +22,10 @@ from engine.progress import OnProgress
 from engine.querying import Querier
 from engine.results import GraphResult, RadiusResult, SearchResult
 from engine.search.report import QueryIO, TotalIO
-from engine.search.request import Request, checked_limits, nearest_request
+from engine.search.request import Request, checked_limit, checked_limits, nearest_request
 from engine.search.state import COUNT, HITS, WITHIN
 from engine.search.strategies import STRATEGIES
+from engine.threads import thread_count
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -178,7 +179,8 @@ class Index:
         index's rows comes once, the lesser id on the left. Chunks are in no particular order.
         """
         querier = self._querier()
-        radius = float(checked_limits(radius, "radius", querier.snapshot.settings.metric, 1)[0])
+        radius = checked_limit(radius, "radius", querier.snapshot.settings.metric)
+        threads = thread_count(threads)
         if other is None:
             return self_join(querier, radius, threads)
         if not isinstance(other, Index):

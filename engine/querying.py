@@ -1,5 +1,6 @@
 """Queries on one snapshot: where the catalog's parts and filters meet the search."""
 
+import bisect
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,7 +15,16 @@ from engine.results import RadiusResult, SearchResult
 from engine.search.plan import QUERY_TYPES, Plan
 from engine.search.report import TotalIO
 from engine.search.request import Request, nearest_request
-from engine.search.state import DISK_ACCESSES, HITS, NEAREST, NO_PAGE_LIMIT, OTHER_PAGES, UnusableQueryError
+from engine.search.state import (
+    DISK_ACCESSES,
+    HITS,
+    NEAREST,
+    NO_PAGE_LIMIT,
+    OTHER_PAGES,
+    UNPROVEN,
+    UnusableQueryError,
+)
+from engine.search.tasks import Searched
 from engine.search.workspace import Workspaces
 from engine.sketch.model import FEW_DIMENSIONS
 
@@ -59,7 +69,7 @@ class Querier:
         counts = [0] * len(selection.counts)
         counts[parts or slice(None)] = selection.counts[parts or slice(None)]
         segments = (part.segment for part in self.snapshot.parts)
-        searched = list(zip(segments, selection.masks, counts, strict=True))
+        searched = list(map(Searched, segments, selection.masks, counts))
         return self._remember(key, Plan(request, searched, self.io.totals, self._workspaces, selection.pages))
 
     def _remember(self, key: Any, plan: Plan) -> Plan:
@@ -76,9 +86,12 @@ class Querier:
                 f"max_pages is {request.max_pages}, "
                 f"but the condition alone reads {filter_pages} pages of attributes"
             )
-        return replace(
-            request, max_pages=max(request.max_pages - self.snapshot.details_pages(request.k), filter_pages)
-        )
+        # At most half of what is left, or the search would have nothing to find the hits with.
+        half = (request.max_pages - filter_pages) // 2
+        most = min(request.k, self.snapshot.rows)
+        hits = max(bisect.bisect_right(range(1, most + 1), half, key=self.snapshot.details_pages), 1)
+        pages = max(request.max_pages - self.snapshot.details_pages(hits), filter_pages)
+        return replace(request, max_pages=pages, most_hits=hits if hits < most else 0)
 
     def search(self, queries: Any, options: tuple[Any, ...], allow: Any, threads: int | None) -> SearchResult:
         """`options` is (type of k, where, k, max_distance, strategy, max_pages, eps), unchecked."""
@@ -105,7 +118,11 @@ class Querier:
             self.checked(queries)  # names the value
             raise
         result = SearchResult(distances, ids, counters, self.scale)
-        return self.with_columns(result) if self._has_columns else result
+        if not self._has_columns:
+            return result
+        if plan.request.most_hits:
+            counters[:, UNPROVEN] |= counters[:, HITS] == plan.request.most_hits
+        return self.with_columns(result)
 
     def nearest(self, row: np.ndarray, where: str | None, allow: Any) -> Iterator[tuple[float, int]]:
         """Ever longer searches, which repeat the hits so far; then equal ones, each after the last."""

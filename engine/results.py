@@ -154,7 +154,9 @@ class RadiusResult(_Result):
         return len(self._counters)
 
     def __getitem__(self, query: int) -> tuple[np.ndarray, np.ndarray]:
-        query = range(len(self))[query]
+        if not -len(self) <= query < len(self):
+            raise IndexError(f"there is no query {query} among {len(self)}")
+        query %= len(self)
         hits = slice(self._offsets[query], self._offsets[query + 1])
         return self.distances[hits], self.ids[hits]
 

@@ -24,7 +24,7 @@ from engine.formats.chunk import CHUNK_BYTES
 from engine.formats.columns import Layout
 from engine.formats.files import FileOptions
 from engine.formats.labels import as_attributes, as_ids, as_keys, names_columns
-from engine.progress import Report, reporting
+from engine.progress import OnProgress, reporting
 from engine.sketch.extent import Extent
 
 _row = "row {}".format
@@ -52,7 +52,7 @@ def build(
     overwrite: bool = False,
     seed: int = 0,
     threads: int | None = None,
-    progress: Report | bool | None = None,
+    progress: OnProgress | bool | None = None,
     header: bool | None = None,
     separator: str | None = None,
     decimal: str | None = None,
@@ -220,7 +220,7 @@ def _build_shards(
     given: dict[str, Any],
     options: dict[str, Any],
     scratch: Path,
-    report: Report | None,
+    report: OnProgress | None,
 ) -> list[_Built]:
     total = survey.input.rows
     ranges = list(pairwise(number * total // count for number in range(count + 1)))

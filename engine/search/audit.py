@@ -7,6 +7,7 @@ from engine.pager.nodes import IDENTICAL, LINK, entries_of
 from engine.search.plan import Plan
 from engine.search.request import Request
 from engine.search.state import COUNT, COUNTERS, HITS, UnusableQueryError
+from engine.search.tasks import Searched
 from engine.segment import Segment
 from engine.settings import METRICS
 
@@ -22,7 +23,7 @@ def search_problems(segment: Segment) -> list[str]:
 
 
 def _unfindable_rows(segment: Segment) -> list[str]:
-    plan = Plan(Request(COUNT), [(segment, None, segment.rows)], np.zeros(COUNTERS, np.int64), {})
+    plan = Plan(Request(COUNT), [Searched(segment, None, segment.rows)], np.zeros(COUNTERS, np.int64), {})
     problems = []
     for positions, vectors, ids in segment.chunks():
         limits = np.zeros(len(ids))

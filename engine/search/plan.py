@@ -1,6 +1,5 @@
 """A request made ready for particular segments and filters, and run over batches of queries."""
 
-import itertools
 import math
 import os
 import resource
@@ -20,17 +19,15 @@ from engine.search.state import (
     COUNT,
     COUNTERS,
     HITS,
-    NEAREST,
     NO_PAGE_LIMIT,
     OTHER_PAGES,
     Search,
     Task,
 )
 from engine.search.strategies import AUTO
+from engine.search.tasks import Searched, tasks_for
 from engine.search.workspace import Workspaces, candidate_room
-from engine.segment import Segment
 from engine.settings import STORED_TYPES
-from engine.sketch.model import FEW_DIMENSIONS, GRID, NO_SKETCH
 from engine.threads import share_out, thread_count
 
 QUERY_TYPES = {np.dtype(name): code for code, name in enumerate(STORED_TYPES)}
@@ -53,39 +50,6 @@ def too_large(hits: int) -> ResultTooLargeError:
         "for this machine's memory. Ask for fewer at a time, "
         "or use count_radius, join or nearest, which stream."
     )
-
-
-def _most_listed(segment: Segment, k: int) -> float:
-    """Up to how many allowed rows it is quicker to read them all than to search the tree for them."""
-    shape = segment.header.shape
-    if shape.sketch == NO_SKETCH:
-        return 0
-    if shape.tree_axes <= FEW_DIMENSIONS and shape.sketch == GRID:
-        return 4 * k + 16 * shape.tree_axes**2
-    # In nanoseconds: a search opens nearly every node, and a row costs by its length.
-    return 4 * k + (5000 + 250 * segment.header.nodes) / (20 + shape.columns / 8)
-
-
-def _filter_fields(segment: Segment, mask: np.ndarray, rows: int, k: int) -> dict[str, np.ndarray]:
-    words = np.zeros(segment.positions // 64 + 2, "<u8")
-    words.view(np.uint8)[: len(mask)] = mask
-    before = np.zeros(len(words), np.int32)
-    np.cumsum(np.bitwise_count(words[:-1]), out=before[1:])
-    fields = {"allowed": words, "allowed_before": before}
-    if rows <= _most_listed(segment, k):
-        used = np.flatnonzero(words)
-        bits = np.unpackbits(words[used].view(np.uint8), bitorder="little").reshape(-1, 64).nonzero()
-        listed = used[bits[0]] * 64 + bits[1]
-        fields["listed"] = listed[listed < segment.positions]
-    return fields
-
-
-def _seed_rows(segment: Segment, k: int, is_first: bool) -> int:
-    shape = segment.header.shape
-    if shape.sketch <= GRID and shape.tree_axes <= FEW_DIMENSIONS:
-        return -1
-    # A later segment inherits its reach from the first, which is the largest.
-    return int(2 * math.sqrt(segment.rows * k) + 2 * k) + 1 if is_first else 0
 
 
 def _equal_chunks(count: int, most: int, threads: int) -> list[slice]:
@@ -112,7 +76,7 @@ class Plan:
     Parameters
     ----------
     parts
-        Each segment, largest first, with its mask (or None) and the number of rows that it allows.
+        Every segment, largest first.
     totals
         Where to add the counters of every query.
     workspaces
@@ -122,7 +86,7 @@ class Plan:
     def __init__(
         self,
         request: Request,
-        parts: Sequence[tuple[Segment, np.ndarray | None, int]],
+        parts: Sequence[Searched],
         totals: np.ndarray,
         workspaces: dict[Any, Workspaces],
         filter_pages: int = 0,
@@ -130,34 +94,9 @@ class Plan:
         self.request = request
         self._parts, self._workspaces, self._filter_pages = parts, workspaces, filter_pages
         self._totals = totals
-        self.segments = [segment for segment, _, rows in parts if rows]
-        parts_wanted = [part for part in parts if part[2]]
-        k = min(request.k, sum(rows for _, _, rows in parts))
-        # Pages are shared out by the root of each segment's size; what one leaves goes to the next.
-        shares = list(itertools.accumulate(math.sqrt(rows) for _, _, rows in parts_wanted))
-        self._tasks = []
-        for number, (segment, mask, rows) in enumerate(parts_wanted):
-            budget = request.max_pages
-            if budget < NO_PAGE_LIMIT:
-                budget = filter_pages + int((budget - filter_pages) * (shares[number] / shares[-1]))
-            task = Task(
-                segment=segment.view,
-                goal=request.goal,
-                k=k if request.goal == NEAREST else 1,
-                strategy=request.strategy,
-                limit=request.limit,
-                eps=request.eps,
-                page_limit=budget,
-                after_distance=request.after[0],
-                after_id=request.after[1],
-                seed_rows=_seed_rows(segment, k, number == 0),
-                filter_pages=filter_pages,
-                is_first=int(number == 0),
-                is_last=int(number == len(parts_wanted) - 1),
-                totals=totals,
-                **({} if mask is None else _filter_fields(segment, mask, rows, k)),
-            )
-            self._tasks.append(task)
+        k = min(request.most_hits or request.k, sum(part.rows for part in parts))
+        tasks = tasks_for(request, parts, k, totals, filter_pages)
+        self.segments, self._tasks = [segment for segment, _ in tasks], [task for _, task in tasks]
         self._is_costly = any(task.seed_rows >= 0 and task.segment.root >= 0 for task in self._tasks)
         if self._tasks:
             self._search_segment = search_segment.compiled

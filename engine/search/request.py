@@ -21,6 +21,8 @@ class Request:
     strategy: int = 0
     eps: float = 0.0
     max_pages: int = NO_PAGE_LIMIT
+    most_hits: int = 0
+    """If not 0, fewer than k: all that the budget leaves room to describe."""
     after: tuple[float, int] = (-math.inf, -1)
 
 
@@ -43,6 +45,13 @@ def checked_limits(value: Any, name: str, metric: str, queries: int) -> np.ndarr
     return np.full(queries, limits, np.float64)
 
 
+def checked_limit(value: Any, name: str, metric: str) -> float:
+    """One distance."""
+    if isinstance(value, list | tuple) or np.ndim(value):
+        raise InvalidInputError(f"{name} must be one number here. search_radius takes one for each query")
+    return float(checked_limits(value, name, metric, 1)[0])
+
+
 def nearest_request(
     metric: str, k: Any, max_distance: Any, strategy: Any, max_pages: Any, eps: Any
 ) -> Request:
@@ -51,9 +60,7 @@ def nearest_request(
     return Request(
         NEAREST,
         k=whole_number(k, "k"),
-        limit=math.inf
-        if max_distance is None
-        else float(checked_limits(max_distance, "max_distance", metric, 1)[0]),
+        limit=math.inf if max_distance is None else checked_limit(max_distance, "max_distance", metric),
         strategy=one_of(strategy, "strategy", STRATEGIES),
         eps=float(eps),
         max_pages=NO_PAGE_LIMIT

@@ -1,0 +1,58 @@
+"""A page budget is spent where the near rows are, whatever else the index holds."""
+
+import numpy as np
+import pytest
+
+import engine
+
+
+@pytest.fixture(scope="module")
+def rows():
+    random = np.random.default_rng(0)
+    return (random.normal(size=(20_000, 8)) @ random.normal(size=(8, 64))).astype(np.float32)
+
+
+def recall(found, truth):
+    return np.mean([np.isin(true, ids).mean() for ids, true in zip(found.ids, truth.ids, strict=True)])
+
+
+@pytest.mark.parametrize(("k", "max_pages"), [(10, 40), (100, 300)])
+def test_keys_and_attributes_leave_pages_for_the_search(tmp_path, rows, k, max_pages):
+    keys = [f"row {number}" for number in range(len(rows))]
+    index = engine.build(tmp_path / "index", rows, keys=keys, attributes={"n": np.arange(len(rows))})
+    found, truth = index.search(rows[:20], k, max_pages=max_pages), index.search(rows[:20], k)
+    assert (found.io.pages <= max_pages).all()
+    assert (found.counts > 0).all()
+    assert (found.ids == truth.ids)[found.exact].all()
+
+
+def test_few_allowed_rows_are_still_taken_nearest_first(tmp_path, rows):
+    index, queries, allow = engine.build(tmp_path / "index", rows), rows[:20] + 0.1, np.arange(300)
+    found = index.search(queries, allow=allow, max_pages=120)
+    assert (found.io.pages <= 120).all()
+    assert recall(found, index.search(queries, allow=allow)) > 0.9
+
+
+def test_pending_rows_get_their_share(tmp_path, rows):
+    engine.build(tmp_path / "index", rows)
+    with engine.open(tmp_path / "index", writable=True) as index:
+        index.add(rows[:500] + 50)
+        assert index.info.pending_rows == 500
+        found = index.search(rows[480:500] + 50, max_pages=80)
+        assert (found.io.pages <= 80).all()
+        assert recall(found, index.search(rows[480:500] + 50)) == 1
+
+
+def test_eps_leaves_an_answer_exact_if_every_row_was_measured(tmp_path, rows):
+    index = engine.build(tmp_path / "index", rows)
+    assert index.search(rows[:5], allow=np.arange(30), eps=0.1).exact.all()
+
+
+def test_a_batch_under_a_thin_filter_matches_brute_force(tmp_path, rows):
+    index, queries, allow = (
+        engine.build(tmp_path / "index", rows),
+        rows[:64] + 0.1,
+        np.arange(0, len(rows), 9),
+    )
+    gaps = np.linalg.norm(rows[allow].astype(float) - queries[:, None], axis=2)
+    assert (index.search(queries, allow=allow, threads=1).ids == allow[gaps.argsort(axis=1)[:, :10]]).all()
