@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from engine.attributes.records import arrow_integers
 from engine.cli.terminal import byte_size, counted, duration
 from engine.errors import ResultTooLargeError
 from engine.formats import Source
@@ -53,7 +54,9 @@ class Batches:
             while True:
                 result = self._next(chunk.vectors[start:])
                 numbers = chunk.row_numbers[start : start + len(result.counts)]
-                yield result.to_arrow().set_column(0, "query", pa.array(np.repeat(numbers, result.counts)))
+                yield result.to_arrow().set_column(
+                    0, "query", arrow_integers(np.repeat(numbers, result.counts))
+                )
                 start += len(numbers)
                 if start == len(chunk.vectors):
                     break

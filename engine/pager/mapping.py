@@ -12,7 +12,7 @@ from engine.errors import CorruptIndexError
 from engine.kernels.compiler import EntryPoint
 from engine.kernels.spans import Longs
 from engine.pager.counter import PageSet
-from engine.pager.reading import REQUEST_BYTES, DamagedPageError, PageFile, announce, check_page
+from engine.pager.reading import BULK_BYTES, REQUEST_BYTES, DamagedPageError, PageFile, announce, check_page
 
 
 @EntryPoint
@@ -40,6 +40,15 @@ def map_file(path: Path) -> mmap.mmap:
     return mapped
 
 
+def _map_for_bulk(path: Path, size: int) -> mmap.mmap | None:
+    """A second map, only ever used to fill the OS's cache. None where there are no huge pages."""
+    with suppress(OSError, AttributeError):
+        if size >= 4 * BULK_BYTES and len(mapped := map_file(path)) == size:
+            mapped.madvise(mmap.MADV_HUGEPAGE)
+            return mapped
+    return None
+
+
 class MappedPages:
     """Blocks followed by a table of their checksums. Safe to share between threads.
 
@@ -57,6 +66,7 @@ class MappedPages:
         self.path, self.block_size, self.pages = path, block_size, pages
         self._content = content
         self.data = np.frombuffer(content, np.uint8)
+        self._bulk = None if path is None else _map_for_bulk(path, len(self.data))
         self.blocks = self.data.reshape(-1, block_size)
         self.checksums = self.blocks[pages:].reshape(-1).view("<u4")[:pages]
         self._checked, self._announced = np.zeros((2, len(self.blocks) // 64 + 1), np.int64)
@@ -68,6 +78,7 @@ class MappedPages:
         """The file as compiled code reads it."""
         return PageFile(
             data=self.data,
+            bulk_data=np.frombuffer(self._bulk or b"", np.uint8),
             block_size=self.block_size,
             checksums=self.checksums,
             checksums_page=self.pages,
@@ -105,7 +116,8 @@ class MappedPages:
     def evict(self) -> None:
         """Drop the file from the OS's cache, which only lets go of pages that nobody has mapped."""
         if isinstance(self._content, mmap.mmap) and self.path is not None:
-            self._content.madvise(mmap.MADV_DONTNEED)
+            for mapped in filter(None, (self._content, self._bulk)):
+                mapped.madvise(mmap.MADV_DONTNEED)
             self.forget()
             # A later commit may have removed the file; and not every system can be asked.
             with suppress(FileNotFoundError, AttributeError), open(self.path, "rb") as file:

@@ -9,16 +9,18 @@
 
 import mmap
 
-from engine.kernels.compiler import I32, Emitter, effect, inline, kernel
+from engine.kernels.compiler import I32, I64, Emitter, Value, inline, instruction, kernel
 from engine.kernels.scalars import greater, lesser, lowest_one, quotient
 from engine.kernels.spans import Bytes, Ints, Longs, address_of, part
 from engine.kernels.structs import Struct
 from engine.pager.checksum import crc32c
-from engine.pager.counter import PageSet, add_pages, bits_in_word
+from engine.pager.counter import PageSet, add_pages, bits_in_word, pages_missing
 
 # Linux cuts a longer request down to the device's readahead window, of which this is the default.
 REQUEST_BYTES = 128 << 10
 _OS_PAGE = mmap.PAGESIZE
+_WILL_NEED, _POPULATE_READ = mmap.MADV_WILLNEED, 22
+BULK_BYTES = 2 << 20
 
 
 class DamagedPageError(Exception):
@@ -29,6 +31,8 @@ class PageFile(Struct):
     """A mapped file. Each call works on its own copy, whose last four fields are its own."""
 
     data: Bytes
+    bulk_data: Bytes
+    """The same file, mapped so that a fault reads BULK_BYTES as one huge page. Empty if it is not."""
     block_size: int
     checksums: Ints
     checksums_page: int
@@ -40,17 +44,18 @@ class PageFile(Struct):
     damaged_page: int
 
 
-@effect
-def _will_need(emit: Emitter, data: Bytes, offset: int, size: int) -> None:
+@instruction(int)
+def _advise(emit: Emitter, data: Bytes, offset: int, size: int, advice: int) -> Value:
+    """0 if the OS took the advice."""
     address = address_of(emit, Bytes.numba_type, data, offset, size)
-    emit.call_named("madvise", I32, address, size, I32(mmap.MADV_WILLNEED))
+    return emit.sext(emit.call_named("madvise", I32, address, size, emit.trunc(advice, I32)), I64)
 
 
 @kernel
 def _request(file: PageFile, first: int, end: int) -> None:
     stop = end * file.block_size
     for offset in range(first * file.block_size & -_OS_PAGE, stop, REQUEST_BYTES):
-        _will_need(file.data, offset, lesser(stop - offset, REQUEST_BYTES))
+        _advise(file.data, offset, lesser(stop - offset, REQUEST_BYTES), _WILL_NEED)
 
 
 @kernel
@@ -87,6 +92,25 @@ def announce(file: PageFile, first: int, last: int) -> None:
     """Say that pages `first` to `last` will be read soon."""
     if file.newly_checked:
         _announce(file, greater(first, 0), lesser(last, file.checksums_page - 1))
+
+
+@kernel
+def read_in_bulk(file: PageFile, first: int, last: int, region_start: int, region_end: int) -> None:
+    """Read the untouched huge pages of a region that hold these pages, if the call has already read much.
+
+    They cost the OS half the time per byte. Waiting for that much keeps the waste in proportion.
+    """
+    size = file.block_size
+    if not len(file.bulk_data) or file.newly_checked * size < BULK_BYTES:
+        return
+    for offset in range(first * size & -BULK_BYTES, (last + 1) * size, BULK_BYTES):
+        low, high = quotient(offset + size - 1, size), quotient(offset + BULK_BYTES, size) - 1
+        is_untouched = (
+            region_start <= low <= high < region_end and pages_missing(file.announced, low, high) > high - low
+        )
+        if is_untouched and _advise(file.bulk_data, offset, BULK_BYTES, _POPULATE_READ) == 0:
+            for word in range(low >> 6, (high >> 6) + 1):
+                file.announced[word] |= bits_in_word(word, low, high)
 
 
 @kernel

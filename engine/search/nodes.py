@@ -20,7 +20,7 @@ from engine.pager.nodes import (
     centres_of,
     spreads_of,
 )
-from engine.pager.reading import announce, read_pages, refuse
+from engine.pager.reading import announce, read_in_bulk, read_pages, refuse
 from engine.search.runs import run_offset
 from engine.search.state import NODE_PAGES, Query
 from engine.segment.reader import SegmentView
@@ -112,4 +112,7 @@ def announce_entry(segment: SegmentView, entry: Ints, is_sweep: bool) -> None:
         is_sweep and entry[LINK] >= 0 and runs * shape.run_bytes <= _WHOLE_SUBTREE_BYTES
     ):
         first, last = run_pages(segment, entry[FIRST_RUN], runs)
+        if is_sweep:
+            runs_end = segment.regions.ids if shape.sketch == NO_SKETCH else segment.regions.fine
+            read_in_bulk(segment.file, first, last, segment.regions.runs, runs_end)
         announce(segment.file, first, last)

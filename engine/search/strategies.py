@@ -34,7 +34,7 @@ def _normal_quantile(chance: float) -> float:
 
 @kernel
 def expected_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, wanted: int) -> Lanes:
-    """ODS: the distance to each entry's `wanted`-th nearest row, if squared distances are normal."""
+    """ODS: the distance to each entry's `wanted`-th nearest row, from the moments of their distances."""
     spreads = spreads_of(shape, node)
     expected = load(spreads, RADIUS)
     for slot in range(LANES):

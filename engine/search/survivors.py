@@ -11,13 +11,14 @@ from engine.kernels.spans import Bytes, part, prefetch
 from engine.pager.reading import announce, read_page
 from engine.search.admission import window_bits
 from engine.search.settle import can_afford, expect_row, leaf_page, settle, settle_candidates
-from engine.search.state import CANDIDATES, SCAN_SURVIVORS, SKETCH_PAGES, SURVIVOR_BATCH, Search
+from engine.search.state import CANDIDATES, DISTANCES, SCAN_SURVIVORS, SKETCH_PAGES, SURVIVOR_BATCH, Search
 from engine.segment.reader import SegmentView
 from engine.sketch.principal import fine_lower_bound
 from engine.sketch.space import UNBOUNDED
 
 # Waiting longer orders more candidates at once, but scans with a staler reach meanwhile.
 _CANDIDATES_WAITING = 64
+_USUAL_DISTANCES = 16
 
 
 @inline
@@ -60,8 +61,13 @@ def _refine(search: Search, count: int) -> None:
     for index in range(_pass_fine_sketches(search, count)):
         query, position = search.queries[survivors[index] >> 32], payload_of(survivors[index])
         leaf = leaf_page(segment, position)
-        if search.is_shared_sweep and not segment.file.checked[leaf >> 6] >> (leaf & 63) & 1:
-            # Perhaps on disk: read it now, in file order, once for the whole batch.
+        prunes_poorly = query.counters[DISTANCES] > _USUAL_DISTANCES * (search.task.k + 8)
+        if (
+            prunes_poorly
+            and search.is_shared_sweep
+            and not segment.file.checked[leaf >> 6] >> (leaf & 63) & 1
+        ):
+            # Many leaves, perhaps on disk: read them in file order, once for the whole batch.
             announce(segment.file, leaf, leaf)
             survivors[urgent] = survivors[index]
             urgent += 1

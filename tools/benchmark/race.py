@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 WHOLE_BATCH = 1 << 62
 PROBE_SECONDS, TURN_SECONDS, RACE_SECONDS = 0.012, 0.1, 0.4
+LEAST_TURN_SECONDS = 0.03
 FEWEST_QUERIES, SAMPLE_QUERIES, PROBE_QUERIES = 8, 64, 128
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 6
 # How much slower than the best a peer may be, and stay: after its probe, and after a round.
@@ -94,7 +95,11 @@ class _Entry:
             self.count = min(whole_calls or count, len(self._queries))
 
     def take_turn(self) -> None:
+        """A very short turn is repeated, or it would mostly time the waking of idle cores."""
+        until = time.perf_counter() + LEAST_TURN_SECONDS
         self.best = min(self.best, self._turn())
+        while time.perf_counter() < until:
+            self.best = min(self.best, self._turn())
 
 
 def race(

@@ -36,6 +36,13 @@ class Encoder:
         """Let go of the file."""
 
 
+def _strings(texts: list[str]) -> pa.Array:
+    """As `pa.array`, which would import pandas, and that takes longer than most queries."""
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
+
+
 class Delimited(Encoder):
     """Text is quoted and floats have their shortest exact form."""
 
@@ -45,12 +52,12 @@ class Delimited(Encoder):
         self._options = arrow_csv.WriteOptions(include_header=False, delimiter=separator)
         # Arrow would quote every name.
         header = io.StringIO()
-        names = guard_formulas(pa.array(schema.names, pa.string())).to_pylist()
+        names = guard_formulas(_strings(schema.names)).to_pylist()
         csv.writer(header, delimiter=separator).writerow(names)
         target.file.write(header.getvalue().removesuffix("\r\n").encode() + b"\n")
 
     def write(self, table: pa.Table) -> None:
-        cells = pa.table([_csv_column(column) for column in table.columns], names=table.column_names)
+        cells = pa.Table.from_arrays([_csv_column(column) for column in table.columns], table.column_names)
         arrow_csv.write_csv(cells, self.target.file, self._options)
 
 
