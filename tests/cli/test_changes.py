@@ -23,7 +23,7 @@ def test_build_passes_on_its_settings(run, points):
         "build points.npy points.npy x.idx --tree vptree --clustering none --metric seuclidean "
         "--scales 1,2,3 --dtype uint8 --block-size 1KiB --no-sketches --memory 8MB"
     )
-    expected = {"rows": 4000, "tree": "vptree", "clustering": "none", "scales": [1, 2, 3], "dtype": "uint8"}
+    expected = {"rows": 4000, "tree": "vptree", "clustering": None, "scales": [1, 2, 3], "dtype": "uint8"}
     expected |= {"block_size": 1024, "sketches": False}
     assert json.loads(run("info x.idx --json").out).items() >= expected.items()
     run("build points.npy x.idx --overwrite")
