@@ -12,6 +12,8 @@ CATALOG = "catalog.mdb"
 CATALOG_LOCK = "catalog.mdb-lock"
 NOTE = "catalog.generation"
 SPARE = "catalog.spare"
+SHARDS = "shards.json"
+"""In place of a catalog, in a directory of indexes that `engine.distributed` has built."""
 SCRATCH = "nearpage-scratch"
 PERMANENT = frozenset({CATALOG, CATALOG_LOCK, NOTE, SPARE})
 
@@ -48,6 +50,8 @@ def require_index(path: Path) -> None:
         raise FileNotFoundError(f"There is no index at {path}: the path does not exist.")
     if not path.is_dir():
         raise NotAnIndexError(f"{path} is a file, and an index is a directory. Build one from it first.")
+    if (path / SHARDS).is_file():
+        raise NotAnIndexError(f"{path} is in shards. Open it with engine.distributed.open.")
     raise NotAnIndexError(f"{path} is not an index, or has lost its catalog: it holds no {CATALOG}.")
 
 

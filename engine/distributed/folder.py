@@ -23,12 +23,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.catalog.folder import staging
+from engine.catalog.folder import SHARDS, staging
 from engine.catalog.locking import WriterLock
 from engine.errors import CorruptIndexError, EngineError, FormatVersionError, NotAnIndexError
 from engine.pager import files
 
-MANIFEST = "shards.json"
+MANIFEST = SHARDS
 MOST_SHARDS = 10_000
 
 _VERSION = 1

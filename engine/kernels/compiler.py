@@ -196,7 +196,7 @@ def _source_digest() -> str:
     for package in _COMPILED_PACKAGES:
         for file in sorted((root / package).glob("*.py")):
             digest.update(file.read_bytes())
-    return digest.hexdigest()
+    return digest.hexdigest()[:16]
 
 
 def _disk_cache(function: Callable[..., Any]) -> Any:
@@ -205,11 +205,25 @@ def _disk_cache(function: Callable[..., Any]) -> Any:
         cache = caching.FunctionCache(function)
     except RuntimeError:  # no folder can be written: compile in each process
         return caching.NullCache()
-    name = cache._impl.filename_base + ("-checked" if config.BOUNDSCHECK else "")
+    # Numba writes its index before the code, and reuses file names. With everything in the name, a
+    # save that races or is cut short cannot pair the index with another version's or CPU's code.
+    target = repr((cpu_target.target_context.codegen().magic_tuple(), config.BOUNDSCHECK))
+    name = (
+        f"{cache._impl.filename_base}-{_source_digest()}-{hashlib.sha256(target.encode()).hexdigest()[:16]}"
+    )
     cache._cache_file = caching.IndexDataCacheFile(cache.cache_path, name, _source_digest())
     # The public method first imports all of Numba's NumPy support, which these kernels do not use.
     cache.load_overload = cache._load_overload
     return cache
+
+
+def _remove_stale(cache: Any, function: Callable[..., Any]) -> None:
+    """Of this function's cached code, keep only what the present source made."""
+    if cache.cache_path is not None:
+        module = function.__module__.rpartition(".")[2]
+        for file in Path(cache.cache_path).glob(f"{module}.{function.__name__}-*.nb[ci]"):
+            if _source_digest() not in file.name:
+                file.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -252,6 +266,7 @@ class EntryPoint:
                     self._result = _compile(self._function, signature, "entry point")
                 with suppress(OSError):  # a full disk costs the next process a compilation, no more
                     cache.save_overload(signature, self._result)
+                    _remove_stale(cache, self._function)
         code: Callable[..., Any] = self._result.entry_point
         return code
 

@@ -1,5 +1,6 @@
 """The search that both trees and every kind of query share.
 
 Compiled, from the top down: `driver` runs queries over one segment; `traversal` walks its nodes;
-`runs` scans sketches; `settle` reads leaves and keeps hits. `searcher` is Python's side of it.
+`runs` scans sketches; `survivors` checks fine sketches; `settle` reads leaves and keeps hits.
+Python's side is `request`, `tasks` and `plan`.
 """

@@ -57,27 +57,20 @@ def _take_slot(search: Search, slot: int) -> Query:
     query.probe = part(search.probes, slot * search.probe_each, search.probe_each)
     query.candidates = part(search.candidates, slot * search.candidates_each, search.candidates_each)
     query.seeds = part(search.seeds, slot * MOST_SEEDS, MOST_SEEDS)
-    floats, point = (
-        part(search.floats, slot * search.floats_each, search.floats_each),
-        (shape.tree_axes + 15) & -LANES,
-    )
+    floats = part(search.floats, slot * search.floats_each, search.floats_each)
+    point = (shape.tree_axes + 15) & -LANES
     query.point = part(floats, 0, point)
     query.fine = part(floats, point, shape.fine_bytes)
     query.upper_bounds = part(floats, point, 0)
     task = search.task
     is_plain_knn = (task.goal == NEAREST) & (task.eps == 0.0) & (task.after_distance == -math.inf)
-    if (
-        is_plain_knn
-        & (shape.sketch == GRID)
-        & (task.k <= MOST_UPPER_BOUNDS)
-        & (task.page_limit == NO_PAGE_LIMIT)
-    ):
+    is_plain_knn &= task.page_limit == NO_PAGE_LIMIT
+    if is_plain_knn & (shape.sketch == GRID) & (task.k <= MOST_UPPER_BOUNDS):
         query.upper_bounds = part(floats, point, (task.k + 15) & -LANES)
         for at in range(0, task.k, LANES):
             store(query.upper_bounds, at, splat(math.inf))
-    query.candidate_count = query.seed_count = query.seeded_nodes = query.is_heap = query.leaf.end = (
-        query.id_page.end
-    ) = 0
+    query.candidate_count = query.seed_count = query.seeded_nodes = 0
+    query.is_heap = query.leaf.end = query.id_page.end = 0
     return query
 
 
@@ -106,23 +99,19 @@ def _begin(search: Search, query: Query) -> bool:
     query.reserve = lesser(2 * task.k + 2, query.pages_left >> 2) if task.page_limit < NO_PAGE_LIMIT else 0
     query.window_start, query.window_end = 0, segment.positions
     if len(search.windows):
-        query.window_start, query.window_end = (
-            search.windows[2 * query.number],
-            search.windows[2 * query.number + 1],
-        )
+        query.window_start = search.windows[2 * query.number]
+        query.window_end = search.windows[2 * query.number + 1]
     query.limit = search.limits[query.number] if len(search.limits) else task.limit
     if task.goal == NEAREST and counters[HITS] == task.k:
         query.limit = farthest_hit(query, task.k)
     query.reach, query.certain_reach, query.slack, query.product_unit = UNBOUNDED, 0.0, UNBOUNDED, 1.0
     uses_tree = segment.root >= 0 and not len(task.listed)
     if uses_tree or len(model.scales):
-        if not can_afford(query, segment.regions.model, segment.regions.sketches - 1, 0):
+        first, last = segment.regions.model, segment.regions.sketches - 1
+        if not can_afford(query, first, last, 0):
             return False
-        counters[SKETCH_PAGES] += read_pages(
-            segment.file, query.pages, segment.regions.model, segment.regions.sketches - 1
-        )
+        counters[SKETCH_PAGES] += read_pages(segment.file, query.pages, first, last)
     if not uses_tree:
-        query.terms.scale = 1.0
         return True
     place(model, query.values, True, shape.rotated_axes, search.point)
     query.slack, query.product_unit = search.point.slack, search.point.product_unit
@@ -206,10 +195,8 @@ def search_segment(
         while number < count and waiting < len(search.queries):
             query = _take_slot(search, waiting)
             query.number, query.counters = number, part(counters, number * COUNTERS, COUNTERS)
-            query.distances, query.ids = (
-                part(distances, number * width, width),
-                part(ids, number * width, width),
-            )
+            query.distances = part(distances, number * width, width)
+            query.ids = part(ids, number * width, width)
             _load_values(search, query, part(queries, number * row_bytes, row_bytes), query_type)
             search.slot_lists[waiting] = waiting
             if _start_alone(search, part(search.slot_lists, waiting, 1)):

@@ -101,7 +101,7 @@ def lower_bounds(segment: SegmentView, node: Floats, query: Query) -> Lanes:
 
 
 @kernel
-def announce_entry(segment: SegmentView, entry: Ints, is_sweep: bool) -> None:
+def announce_entry(segment: SegmentView, entry: Ints, in_bulk: bool) -> None:
     """Ask the device for what visiting this entry will read first."""
     if entry[LINK] >= 0:
         first, last = node_pages(segment, entry[LINK])
@@ -109,10 +109,10 @@ def announce_entry(segment: SegmentView, entry: Ints, is_sweep: bool) -> None:
     shape = segment.model.shape
     runs = quotient(entry[END] - entry[START] + shape.run_rows - 1, shape.run_rows)
     if entry[LINK] == RUN or (
-        is_sweep and entry[LINK] >= 0 and runs * shape.run_bytes <= _WHOLE_SUBTREE_BYTES
+        in_bulk and entry[LINK] >= 0 and runs * shape.run_bytes <= _WHOLE_SUBTREE_BYTES
     ):
         first, last = run_pages(segment, entry[FIRST_RUN], runs)
-        if is_sweep:
+        if in_bulk:
             runs_end = segment.regions.ids if shape.sketch == NO_SKETCH else segment.regions.fine
             read_in_bulk(segment.file, first, last, segment.regions.runs, runs_end)
         announce(segment.file, first, last)

@@ -39,7 +39,9 @@ MOST_HITS = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4 // HIT
 _DESCENTS_AT_ONCE = 4096
 _COSTLY_DESCENTS_AT_ONCE = 64
 _LEAST_DESCENTS_SHARED_OUT = 200
-_HITS_FIRST_TRY = 2048  # room that is never written takes no memory
+# Room per query for hits within a radius. Too little means searching again; much has a cost of its own.
+_HITS_FIRST_TRY, _COSTLY_HITS_FIRST_TRY = 32, 2048
+_LEAST_ROOM = 8192
 _STRAY_FAULTS = 32
 _NOTHING = np.empty(0)
 
@@ -223,14 +225,18 @@ class Plan:
         if not self._tasks or not len(queries):
             return np.empty(0), np.empty(0, np.int64), self._unsearched(len(queries))
         counters = np.empty((len(queries), COUNTERS), np.int64)
+        first_room = _COSTLY_HITS_FIRST_TRY if self._is_costly else _HITS_FIRST_TRY
         tally = _Tally(
-            len(queries), most_hits or MOST_HITS, lambda: self._count_all(queries, limits, windows)
+            len(queries),
+            most_hits or MOST_HITS,
+            first_room,
+            lambda: self._count_all(queries, limits, windows),
         )
         pieces: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
         def work(search: Search, at: slice) -> None:
             count = at.stop - at.start
-            room = max(count * tally.room_per_query, 4 * _HITS_FIRST_TRY)
+            room = max(count * tally.room_per_query, _LEAST_ROOM)
             for is_retry in (False, True):
                 search.assign(
                     found_distances=np.empty(room),
@@ -276,8 +282,10 @@ class Plan:
 class _Tally:
     """Watches a radius search's hits, to size its buffers and to refuse it before memory runs out."""
 
-    def __init__(self, queries: int, most_hits: int, count_all: Callable[[], int]) -> None:
-        self.room_per_query = _HITS_FIRST_TRY
+    def __init__(
+        self, queries: int, most_hits: int, room_per_query: int, count_all: Callable[[], int]
+    ) -> None:
+        self.room_per_query = self._least_room = room_per_query
         self._queries, self._most_hits, self._count_all = queries, most_hits, count_all
         self._answered = self._hits = 0
         self._total: int | None = None
@@ -287,7 +295,7 @@ class _Tally:
         with self._lock:
             self._answered += queries
             self._hits += hits
-            self.room_per_query = max(_HITS_FIRST_TRY, 2 * self._hits // self._answered)
+            self.room_per_query = max(self._least_room, 2 * self._hits // self._answered)
             if self._total is None and self._hits * self._queries > self._most_hits * self._answered:
                 self._total = self._hits if self._answered == self._queries else self._count_all()
             if self._total is not None and self._total > self._most_hits:

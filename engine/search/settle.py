@@ -103,10 +103,8 @@ def _turn_to_leaf(segment: SegmentView, query: Query, position: int, rows_end: i
         return False
     is_new = read_page(segment.file, query.pages, page)
     leaf.start = (page - segment.regions.leaves) * segment.regions.page_size
-    leaf.end, leaf.origin = (
-        lesser(leaf.start + segment.regions.page_size, rows_end),
-        _leaf_origin(segment, page),
-    )
+    leaf.end = lesser(leaf.start + segment.regions.page_size, rows_end)
+    leaf.origin = _leaf_origin(segment, page)
     query.counters[LEAF_PAGES] += is_new
     query.counters[LEAF_ROWS] += is_new * (leaf.end - leaf.start)
     return True

@@ -22,6 +22,7 @@ from engine.kernels.lanes import (
 )
 from engine.kernels.scalars import count_ones, lesser, lowest_one, payload_of, rank_of, ranked
 from engine.kernels.spans import Ints, part
+from engine.kernels.tiles import TILE_ROWS
 from engine.pager.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, RUN, START, entry_of
 from engine.search.admission import allowed_between, overlaps_window
 from engine.search.nodes import (
@@ -133,9 +134,8 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
         number = opened[at] >> LANES
         entry = entry_of(node_at(segment, number), slot)
         check_entry(segment, number, entry)
-        if not overlaps_window(query, entry[START], entry[END]) or not allowed_between(
-            task, entry[START], entry[END]
-        ):
+        start, end = entry[START], entry[END]
+        if not overlaps_window(query, start, end) or not allowed_between(task, start, end):
             continue
         if has_budget and not _fits_budget(search, query, entry[LINK], entry[FIRST_RUN]):
             break
@@ -145,7 +145,7 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
         scan_run(search, entry, slots)
         if search.survivor_mask_count:
             refine_survivors(search)
-        runs, rows = runs + 1, rows + entry[END] - entry[START]
+        runs, rows = runs + 1, rows + end - start
         # The first run gives a reach. Fine bounds then keep candidates few enough to wait and be
         # ruled out unread; without them, settling after 2, 4, 8... runs keeps the reach up.
         is_due = runs == 1 if segment.model.shape.fine_bytes else runs & (runs - 1) == 0
@@ -176,25 +176,20 @@ def _wanted_entries(search: Search, number: int, slots: Ints, masks: Ints) -> in
             mask &= ~((query.seeds[seed] >> 4 == number) << (query.seeds[seed] & 15))
         if len(search.windows):
             for slot in range(LANES):
-                is_outside = not overlaps_window(
-                    query, entry_of(node, slot)[START], entry_of(node, slot)[END]
-                )
-                mask &= ~(is_outside << slot)
+                entry = entry_of(node, slot)
+                mask &= ~((not overlaps_window(query, entry[START], entry[END])) << slot)
         masks[index] = mask
         wanted |= mask
     for slot in range(LANES):
         entry = entry_of(node, slot)
         if wanted >> slot & 1:
             check_entry(segment, number, entry)
-            if not allowed_between(task, entry[START], entry[END]):
+            allowed = allowed_between(task, entry[START], entry[END])
+            if not allowed:
                 wanted ^= 1 << slot
             elif segment.file.newly_checked:
-                announce_entry(
-                    segment,
-                    entry,
-                    not len(task.allowed)
-                    or allowed_between(task, entry[START], entry[END]) * 64 > entry[END] - entry[START],
-                )
+                # With less than a row allowed per tile, most of a subtree's sketches will be skipped.
+                announce_entry(segment, entry, allowed * TILE_ROWS > entry[END] - entry[START])
     return wanted
 
 
@@ -208,10 +203,8 @@ def sweep(search: Search, count: int) -> None:
             depth += 1
             if depth + 1 >= MAX_HEIGHT:
                 refuse_node(segment, link)
-            slots, masks = (
-                part(search.slot_lists, depth * room, count),
-                part(search.slot_masks, depth * room, count),
-            )
+            slots = part(search.slot_lists, depth * room, count)
+            masks = part(search.slot_masks, depth * room, count)
             levels[2 * depth] = link << LANES | _wanted_entries(search, link, slots, masks)
             levels[2 * depth + 1], link = count, -1
         if not levels[2 * depth] & ALL_LANES:
@@ -219,10 +212,8 @@ def sweep(search: Search, count: int) -> None:
             continue
         slot = lowest_one(levels[2 * depth])
         levels[2 * depth] ^= 1 << slot
-        slots, masks = (
-            part(search.slot_lists, depth * room, room),
-            part(search.slot_masks, depth * room, room),
-        )
+        slots = part(search.slot_lists, depth * room, room)
+        masks = part(search.slot_masks, depth * room, room)
         chosen, count = part(search.slot_lists, (depth + 1) * room, room), 0
         for index in range(levels[2 * depth + 1]):
             chosen[count] = slots[index]

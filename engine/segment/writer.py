@@ -238,10 +238,8 @@ class _FileBuilder:
         self._assembly.add_rows(part.records, part.order, self._starts[number + 1] - start - rows)
         ids = ids_of(part.records)[part.order]
         self._pairs.append(records_of(np.arange(start, start + rows, dtype="<u4")[:, None], ids))
-        header.least_id, header.greatest_id = (
-            min(header.least_id, ids.min()),
-            max(header.greatest_id, ids.max()),
-        )
+        header.least_id = min(header.least_id, ids.min())
+        header.greatest_id = max(header.greatest_id, ids.max())
         self._advance(rows)
         return entry, part.height
 

@@ -86,10 +86,8 @@ def encode_fine(model: Model, point: Point, out: Bytes) -> None:
     head = head_of(shape, point, shape.fine_axes, shape.fine_bytes)
     errors = splat_wide(0.0)
     for axis in range(0, len(head), LANES):
-        offsets, steps = (
-            load_wide(head, axis) - load_wide(model.fine_lows, axis),
-            load_wide(model.fine_steps, axis),
-        )
+        offsets = load_wide(head, axis) - load_wide(model.fine_lows, axis)
+        steps = load_wide(model.fine_steps, axis)
         code = _clipped(offsets / maximum(steps, splat_wide(1e-300)), 0.0, 255.0)
         store(out, axis, code)
         errors = multiply_add(offsets - code * steps, offsets - code * steps, errors)

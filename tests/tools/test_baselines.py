@@ -7,6 +7,7 @@ from scipy.stats import ncx2, norm
 from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
 
+from tools import datasets
 from tools.papers import data
 from tools.papers.ctree_experiments import tune_dbin
 from tools.papers.dbin import DBIN, ball_probabilities
@@ -145,11 +146,10 @@ def test_scores_count_misses_and_padding():
     assert true_positive_rate([np.array([1, 9]), np.array([4])], [np.array([1, 2, 3]), np.array([4])]) == 0.5
 
 
-def test_elnino_is_standardized_with_gaps_at_the_mean(tmp_path):
+def test_elnino_is_standardized_with_gaps_at_the_mean(tmp_path, monkeypatch):
     path = tmp_path / "table.dat.gz"
-    with pytest.raises(FileNotFoundError, match="NEARPAGE_ELNINO"):
-        data.read_elnino(path)
+    monkeypatch.setenv("NEARPAGE_ELNINO", str(path))
     path.write_bytes(gzip.compress(b"1 80 1 1 800101 2\n2 81 2 2 810202 .\n3 82 3 3 820303 6\n"))
-    table = data.read_elnino(path)
+    table = datasets.elnino()
     assert table.shape == (3, 4)
     assert table[:, 3].tolist() == [-1, 0, 1]

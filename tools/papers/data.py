@@ -1,14 +1,13 @@
 """The data of the experiments, and their true answers."""
 
-import os
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.datasets import make_blobs
 from sklearn.neighbors import NearestNeighbors
+
+from tools import datasets
 
 Rows = NDArray[np.float32]
 Floats = NDArray[np.float64]
@@ -18,7 +17,6 @@ HELD_OUT = 1000
 QUERIES = 200
 TUNING_QUERIES = 100
 ELNINO_ROWS = 178_080 - HELD_OUT
-ELNINO_ADDRESS = "https://archive.ics.uci.edu/ml/machine-learning-databases/el_nino-mld/tao-all2.dat.gz"
 
 
 class Workload(NamedTuple):
@@ -42,23 +40,9 @@ def blobs(rows: int, dimensions: int) -> Workload:
 
 def elnino(rows: int) -> Workload:
     """A random part of the El Niño table, in the table's order."""
-    default = Path.home() / ".cache/nearpage-data/tao-all2.dat.gz"
-    table = read_elnino(Path(os.environ.get("NEARPAGE_ELNINO", default)))
+    table = datasets.load("elnino")
     order = np.random.default_rng(0).permutation(len(table))
     return _workload(table[np.sort(order[HELD_OUT : HELD_OUT + rows])], table[order[:HELD_OUT]])
-
-
-@cache
-def read_elnino(path: Path) -> Rows:
-    """Ten standardized columns, a missing value being its column's mean."""
-    if not path.exists():
-        raise FileNotFoundError(
-            f"{path} is missing: download {ELNINO_ADDRESS} to it, or set NEARPAGE_ELNINO."
-        )
-    # Columns 0 and 4 are a running number and the date over again.
-    table = np.delete(np.genfromtxt(path, missing_values="."), [0, 4], axis=1)
-    standardized = (table - np.nanmean(table, axis=0)) / np.nanstd(table, axis=0)
-    return np.asarray(np.nan_to_num(standardized), np.float32)
 
 
 def projected_clusters(
