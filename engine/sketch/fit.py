@@ -90,9 +90,8 @@ def _choose_grid(shape: Shape) -> None:
     # A box costs about as much to test as a group does to scan, and prunes less as axes are added.
     axes = shape.dimensions
     shape.sketch = GRID
-    shape.run_rows = (
-        16 if axes <= 4 else 32 if axes <= 8 else 64 if axes <= FEW_DIMENSIONS else _SWEPT_RUN_ROWS
-    )
+    # A run is never under 64 bytes, because its lows are read sixteen at a time.
+    shape.run_rows = 32 if 2 <= axes <= 8 else 64 if axes <= FEW_DIMENSIONS else _SWEPT_RUN_ROWS
     shape.run_bytes = grid_bytes(axes, shape.run_rows)
     shape.grid_error = grid_error(shape.norm, axes)
 

@@ -40,6 +40,10 @@ def built(tmp_path_factory):
         columns, dtype = {"haversine": (2, "float64"), "hamming": (33, "uint8")}.get(metric, (35, dtype))
         rows = rows_of(next(kinds), random, 901, columns, dtype, metric)
         engine.build(folder / metric, rows, tree=next(trees), metric=metric).close()
+    for columns in (1, 2):  # the shortest runs of sketches
+        engine.build(
+            folder / f"narrow{columns}", rows_of("clusters", random, 901, columns, "float32")
+        ).close()
     return folder
 
 
