@@ -24,6 +24,7 @@ RADIANS = math.pi / 180
 # Only tiny scales can make one overflow, and then it is redone shrunk.
 _TINY_SUM = 1e-270
 _MAGNIFIED = 2.0**600
+_LATITUDE_COSINE = 2
 
 
 @inline
@@ -57,6 +58,15 @@ def normalise(values: Doubles) -> float:
     return unit
 
 
+@inline
+def prepare_query(metric: int, query: Doubles) -> None:
+    """Do once, in place, what every distance from this widened query needs."""
+    if metric == COSINE:
+        normalise(query)
+    elif metric == HAVERSINE:
+        query[_LATITUDE_COSINE] = math.cos(query[0] * RADIANS)
+
+
 @kernel
 def _rarer_distance(metric: int, query: Doubles, row: Doubles) -> float:
     if metric == INNER_PRODUCT:
@@ -71,7 +81,7 @@ def _rarer_distance(metric: int, query: Doubles, row: Doubles) -> float:
     if metric == HAVERSINE:
         north = math.sin((query[0] - row[0]) * (RADIANS / 2))
         east = math.sin((query[1] - row[1]) * (RADIANS / 2))
-        narrowing = math.cos(query[0] * RADIANS) * math.cos(row[0] * RADIANS)
+        narrowing = query[_LATITUDE_COSINE] * math.cos(row[0] * RADIANS)
         return EARTH_DIAMETER * math.asin(lesser(math.sqrt(north * north + narrowing * (east * east)), 1.0))
     if metric == HAMMING:
         bits = 0
@@ -89,8 +99,8 @@ def _rarer_distance(metric: int, query: Doubles, row: Doubles) -> float:
 def distance(metric: int, query: Doubles, row: Doubles, scales: Doubles) -> float:
     """The distance between two widened rows.
 
-    `scales` is empty except for seuclidean. For cosine, the query has been through `normalise`,
-    and the row may be put through it.
+    The query has been through `prepare_query`, and for cosine the row may be rescaled in place.
+    `scales` is empty except for seuclidean.
     """
     if metric > SQEUCLIDEAN and metric != SEUCLIDEAN:
         return _rarer_distance(metric, query, row)

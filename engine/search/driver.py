@@ -3,7 +3,7 @@
 import math
 
 from engine.kernels.compiler import EntryPoint, inline, kernel
-from engine.kernels.distances import COSINE, normalise
+from engine.kernels.distances import prepare_query
 from engine.kernels.heaps import sort_hits
 from engine.kernels.lanes import ALL_LANES, LANES, absolute, at_most, load_wide, splat, splat_wide, store
 from engine.kernels.rows import widen
@@ -81,8 +81,7 @@ def _load_values(search: Search, query: Query, row: Bytes, row_type: int) -> Non
     for j in range(0, len(query.values), LANES):
         if at_most(absolute(load_wide(query.values, j)), splat_wide(MAX_MAGNITUDE)) != ALL_LANES:
             raise UnusableQueryError()
-    if shape.metric == COSINE:
-        normalise(query.values)
+    prepare_query(shape.metric, query.values)
 
 
 @inline
