@@ -223,7 +223,7 @@ def test_a_damaged_file_never_gives_a_wrong_answer(build, rng, tmp_path, columns
             continue
         content = (original / name).read_bytes()
         spoiled = [b"", content[: len(content) // 2]]
-        for at in rng.integers(len(content), size=8) if content else ():
+        for at in rng.integers(len(content), size=16) if content else ():
             spoiled.append(content[:at] + bytes([content[at] ^ 0x40]) + content[at + 1 :])
         for number, each in enumerate(spoiled):
             copy = shutil.copytree(original, tmp_path / f"{name}-{number}")

@@ -3,7 +3,8 @@
 A tree says how to rank a range of points and how to bound it; everything else is here.
 
 1. Every cut falls on a multiple of `run_rows`, so only the last run is short.
-2. A cut leaves each side about a quarter at least, so the height is O(log n).
+2. A cut leaves each side about a quarter at least, or else finishes most of the rows, so
+   the height is O(log n).
 3. Nodes near the bottom are kept full, since those are the ones that a search opens most.
 """
 
@@ -136,6 +137,21 @@ def _describe(sapling: Sapling, entry: Ints, start: int, end: int) -> None:
 
 
 @kernel
+def _cut_off_copies(sapling: Sapling, start: int, end: int) -> int:
+    """If most of a ranked range is copies of one row, at either end, cut there. Otherwise 0."""
+    order, run_rows = sapling.points.order, sapling.run_rows
+    usual, below, same = order[(start + end) >> 1] >> 32, 0, 0
+    for index in range(start, end):
+        below += order[index] >> 32 < usual
+        same += order[index] >> 32 == usual
+    cut = start + quotient(below + run_rows - 1 if below else same, run_rows) * run_rows
+    if 2 * same <= end - start or not start < cut < end:
+        return 0
+    select(order, start, end, cut)
+    return cut if _are_identical(sapling, cut if below else start, end if below else cut) else 0
+
+
+@kernel
 def _cut(sapling: Sapling, node: Floats, number: int, start: int, end: int) -> int:
     """Divide a range in two, as the node's `number`-th cut."""
     shape, points = sapling.shape, sapling.points
@@ -146,6 +162,9 @@ def _cut(sapling: Sapling, node: Floats, number: int, start: int, end: int) -> i
         _write_point(vantage_points_of(shape, bounds_of(shape, node)), number, vantage)
         rank_by_distance(shape.norm, points, start, end, vantage)
         wanted = (end - start) >> 1
+    cut = _cut_off_copies(sapling, start, end)
+    if cut > 0:
+        return cut
     runs = quotient(end - start + sapling.run_rows - 1, sapling.run_rows)
     least = greater(runs >> 2, 1)
     first_runs = lesser(
