@@ -17,6 +17,7 @@ Read in this order:
     merging.py      when segments are made and merged
     export.py       reads every live row
     writing.py      new files
+    publishing.py   room for a build, and the rename that makes a new path appear
     create.py       building and overwriting
     check.py        verify
 """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,23 +18,34 @@ from engine.catalog.folder import (
     PERMANENT,
     SCRATCH,
     is_ours,
-    staging,
     sweep,
     unused_number,
 )
 from engine.catalog.intake import Intake, Mode
-from engine.catalog.locking import WriterLock
 from engine.catalog.manifest import Definition
 from engine.catalog.pending import Pending
+from engine.catalog.publishing import FolderKind, publishing
 from engine.catalog.snapshot import Snapshot
 from engine.catalog.writing import FileMaker
-from engine.errors import CorruptIndexError, EngineError, FormatVersionError, IndexBusyError
+from engine.errors import CorruptIndexError, EngineError, FormatVersionError
 from engine.pager import files
 from engine.segment import BuildOptions
 from engine.settings import Settings
 
 if TYPE_CHECKING:
     from engine.formats import Source
+
+
+def _is_unfinished(names: Collection[str]) -> bool:
+    return SCRATCH in names and CATALOG not in names
+
+
+_ORDINARY = FolderKind(
+    "an index",
+    is_ours,
+    holds_index=lambda names: bool(names) and not _is_unfinished(names),
+    remove=lambda path: files.remove(path),
+)
 
 
 def create_index(
@@ -60,69 +72,8 @@ def create_index(
     timeout
         Seconds to wait for another writer.
     """
-    path = Path(os.path.realpath(path))
-    definition = Definition(settings, source.layout)
-    if not path.exists():
-        _build_beside(path, source, definition, options, timeout)
-        return
-    _require_room(path, overwrite)
-    with WriterLock(path, timeout):
-        _require_room(path, overwrite)
-        with suppress(OSError, IndexBusyError), WriterLock(staging(path), 0):
-            files.remove(staging(path))
-        _build_inside(path, source, definition, options)
-
-
-def _require_room(path: Path, overwrite: bool) -> None:
-    if not path.is_dir():
-        raise FileExistsError(
-            f"{path} is a file, and is never overwritten. Choose another path for the index."
-        )
-    names = os.listdir(path)
-    if foreign := sorted(name for name in names if not is_ours(name)):
-        raise FileExistsError(
-            f"{path} holds {foreign[0]!r}, which is no part of an index, so it is never overwritten. "
-            "Choose another path, or move that away."
-        )
-    unfinished = SCRATCH in names and CATALOG not in names
-    if names and not unfinished and not overwrite:
-        raise FileExistsError(
-            f"There is an index at {path} already. Ask to overwrite it, or choose another path."
-        )
-
-
-def _build_beside(
-    path: Path, source: Source, definition: Definition, options: BuildOptions, timeout: float
-) -> None:
-    """Build under another name, so that the path appears whole or not at all."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(
-            f"Cannot build {path}: the directory {path.parent} does not exist. Create it first."
-        )
-    folder = staging(path)
-    with suppress(FileExistsError):
-        files.make_directory(folder)
-    try:
-        with WriterLock(folder, timeout) as lock:
-            lock.require_in_place()
-            published = False
-            try:
-                for name in os.listdir(folder):
-                    files.remove(folder / name)
-                _build_inside(folder, source, definition, options)
-                if path.exists():
-                    raise FileExistsError(f"{path} was created by someone else during the build.")
-                files.rename(folder, path)
-                published = True
-                files.sync_directory(path.parent)
-            finally:
-                if not published:
-                    with suppress(OSError):
-                        files.remove(folder)
-    except FileNotFoundError as error:
-        if str(error.filename) != str(folder):
-            raise
-        raise FileExistsError(f"Another writer was building {path} at the same time.") from error
+    with publishing(Path(os.path.realpath(path)), _ORDINARY, overwrite, timeout) as folder:
+        _build_inside(folder, source, Definition(settings, source.layout), options)
 
 
 def _build_inside(folder: Path, source: Source, definition: Definition, options: BuildOptions) -> None:
@@ -187,7 +138,7 @@ def _clear_up(folder: Path, names_before: set[str]) -> None:
     if commit is None:
         for name in PERMANENT.difference(names_before):
             files.remove(folder / name)
-    unfinished = SCRATCH in names_before and CATALOG not in names_before
+    unfinished = _is_unfinished(names_before)
     if commit is None and unfinished:
         files.remove(folder / NOTE)
     sweep(folder, commit.snapshot.file_names if commit else () if unfinished else names_before - {SCRATCH})

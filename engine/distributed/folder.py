@@ -23,8 +23,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.catalog.folder import SHARDS, staging
-from engine.catalog.locking import WriterLock
+from engine.catalog.folder import SHARDS
+from engine.catalog.publishing import FolderKind, publishing
 from engine.errors import CorruptIndexError, EngineError, FormatVersionError, NotAnIndexError
 from engine.pager import files
 
@@ -34,6 +34,12 @@ MOST_SHARDS = 10_000
 _VERSION = 1
 _BUILD = re.compile(r"build-[0-9a-f]{16}")
 _LOCK_SECONDS = 10.0
+_SHARDED = FolderKind(
+    "a sharded index",
+    is_ours=lambda name: name == MANIFEST or _BUILD.fullmatch(name) is not None,
+    holds_index=lambda names: MANIFEST in names,
+    remove=lambda path: _discard(path, path.parent),
+)
 
 
 class MissingShardError(CorruptIndexError, FileNotFoundError):
@@ -146,56 +152,14 @@ class NewBuild:
 @contextmanager
 def new_build(path: Path, overwrite: bool) -> Iterator[NewBuild]:
     """Room for a build. Unless the block commits it, the path stays as it was."""
-    is_new = not path.exists()
-    folder = staging(path) if is_new else path
-    if not is_new:
-        _require_room(path, overwrite)
-    elif path.parent.is_dir():
-        with suppress(FileExistsError):
-            files.make_directory(folder)
-    else:
-        raise FileNotFoundError(
-            f"Cannot build {path}: the directory {path.parent} does not exist. Create it first."
-        )
-    with WriterLock(folder, _LOCK_SECONDS):
-        if is_new:
-            for name in os.listdir(folder):
-                _discard(folder / name, folder)
-        else:
-            _require_room(path, overwrite)
-            _sweep(folder)
+    with publishing(path, _SHARDED, overwrite, _LOCK_SECONDS) as folder:
+        _sweep(folder)
         build = NewBuild(folder)
         try:
             yield build
-            if is_new:
-                if path.exists():
-                    raise FileExistsError(f"{path} was created by someone else during the build.")
-                files.rename(folder, path)
-                folder = path
-                files.sync_directory(path.parent)
         finally:
             with suppress(OSError):
-                if not is_new:
-                    build.tidy()
-                elif folder != path:
-                    build.tidy()
-                    files.remove(folder)
-
-
-def _require_room(path: Path, overwrite: bool) -> None:
-    if not path.is_dir():
-        raise FileExistsError(f"{path} is a file, and is never overwritten. Choose another path.")
-    if foreign := sorted(
-        name for name in os.listdir(path) if name != MANIFEST and not _BUILD.fullmatch(name)
-    ):
-        raise FileExistsError(
-            f"{path} holds {foreign[0]!r}, which is no part of a sharded index, so it is never overwritten "
-            "by one. Choose another path, or move that away."
-        )
-    if is_sharded(path) and not overwrite:
-        raise FileExistsError(
-            f"There is a sharded index at {path}. Ask to overwrite it, or choose another path."
-        )
+                build.tidy()
 
 
 def _new_build_name() -> str:

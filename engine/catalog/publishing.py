@@ -1,0 +1,92 @@
+"""Room for a build, ordinary or sharded. A new path appears whole or not at all."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.catalog.folder import staging
+from engine.catalog.locking import WriterLock
+from engine.errors import IndexBusyError
+from engine.pager import files
+
+
+class FolderKind(NamedTuple):
+    """What tells one kind of index's directory from another's."""
+
+    noun: str
+    is_ours: Callable[[str], bool]
+    """Whether a build could have put this name there."""
+    holds_index: Callable[[Collection[str]], bool]
+    """Whether these names are more than an unfinished build leaves."""
+    remove: Callable[[Path], None]
+    """Removes something that a killed build left."""
+
+
+@contextmanager
+def publishing(path: Path, kind: FolderKind, overwrite: bool, timeout: float) -> Iterator[Path]:
+    """The directory to build in, with the writer's lock held.
+
+    If `path` exists it is that directory, and the block must commit atomically itself. Otherwise it is an
+    empty one beside it, which becomes `path` unless the block raises.
+    """
+    if not path.exists():
+        with _staged(path, kind, timeout) as folder:
+            yield folder
+        return
+    _require_room(path, kind, overwrite)
+    with WriterLock(path, timeout):
+        _require_room(path, kind, overwrite)
+        with suppress(OSError, IndexBusyError), WriterLock(staging(path), 0):
+            files.remove(staging(path))
+        yield path
+
+
+def _require_room(path: Path, kind: FolderKind, overwrite: bool) -> None:
+    if not path.is_dir():
+        raise FileExistsError(
+            f"{path} is a file, and is never overwritten. Choose another path for the index."
+        )
+    names = os.listdir(path)
+    if foreign := sorted(name for name in names if not kind.is_ours(name)):
+        raise FileExistsError(
+            f"{path} holds {foreign[0]!r}, which is no part of {kind.noun}, so it is never overwritten. "
+            "Choose another path, or move that away."
+        )
+    if kind.holds_index(names) and not overwrite:
+        raise FileExistsError(
+            f"There is {kind.noun} at {path} already. Ask to overwrite it, or choose another path."
+        )
+
+
+@contextmanager
+def _staged(path: Path, kind: FolderKind, timeout: float) -> Iterator[Path]:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(
+            f"Cannot build {path}: the directory {path.parent} does not exist. Create it first."
+        )
+    folder = staging(path)
+    with suppress(FileExistsError):
+        files.make_directory(folder)
+    try:
+        with WriterLock(folder, timeout) as lock:
+            lock.require_in_place()
+            published = False
+            try:
+                for name in os.listdir(folder):
+                    kind.remove(folder / name)
+                yield folder
+                if path.exists():
+                    raise FileExistsError(f"{path} was created by someone else during the build.")
+                files.rename(folder, path)
+                published = True
+                files.sync_directory(path.parent)
+            finally:
+                if not published:
+                    with suppress(OSError):
+                        files.remove(folder)
+    except FileNotFoundError as error:
+        if str(error.filename) != str(folder) or not path.parent.is_dir():
+            raise
+        raise FileExistsError(f"Another writer was building {path} at the same time.") from error
