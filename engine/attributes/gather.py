@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.attributes.records import arrow_integers
 from engine.attributes.schema import concatenate, conform
 from engine.attributes.table import Reads, Table

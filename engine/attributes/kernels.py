@@ -3,13 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import ByteArray, IntArray
 from engine.errors import ResultTooLargeError
 from engine.kernels.compiler import EntryPoint
 from engine.kernels.scalars import greater, lesser, quotient
 from engine.kernels.spans import Bytes, Ints, Longs
-
-ByteArray = NDArray[np.uint8]
 
 # Arrow's string arrays have 32-bit offsets.
 MAX_GATHERED = (1 << 31) - 1

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.attributes.blocks import BlockFile, BlockFileWriter, IntArray
+from engine.arrays import IntArray
+from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.attributes.kernels import descend
 from engine.attributes.sorting import PAIR_BYTES
 

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import IntArray
-from engine.attributes.kernels import ByteArray, gather_spans
+from engine.arrays import ByteArray, IntArray
+from engine.attributes.kernels import gather_spans
 
 Records = NDArray[np.void]
 

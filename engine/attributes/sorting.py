@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.pager import files
 
 PAIR_BYTES = 16

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import BlockFile, IntArray
+from engine.arrays import IntArray
+from engine.attributes.blocks import BlockFile
 from engine.attributes.kernels import blocks_under
 from engine.attributes.lookup import Lookup, LookupShape, places_in
 from engine.attributes.records import RecordFormat, Records, arrow_integers, string_bytes

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from engine.attributes.blocks import BlockFile, BlockFileWriter, IntArray
-from engine.attributes.kernels import ByteArray
+from engine.arrays import ByteArray, IntArray
+from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.attributes.lookup import LookupShape, write_lookup
 from engine.attributes.records import RecordFormat
 from engine.attributes.schema import encode

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.errors import InvalidInputError
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.catalog import masks
 from engine.catalog.commits import read_commit
 from engine.catalog.entries import read_note

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.catalog import commits, masks, merging
 from engine.catalog.commits import Commit
 from engine.catalog.database import Database

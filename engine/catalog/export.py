@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.catalog import masks
 from engine.catalog.manifest import Definition
 from engine.catalog.part import OnDamage, Part, StoredPart

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.catalog.export import Rows
 from engine.catalog.manifest import NO_IDS, Definition
 from engine.catalog.snapshot import Snapshot

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.settings import Settings
 
 PENDING = 0

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 
 Mask = NDArray[np.uint8]
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import BlockFile, IntArray
+from engine.arrays import IntArray
+from engine.attributes.blocks import BlockFile
 from engine.catalog import masks
 from engine.catalog.caching import RecentValues, lazy
 from engine.catalog.manifest import NO_IDS, SegmentEntry

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.attributes.lookup import places_in
 from engine.catalog.caching import lazy
 from engine.catalog.manifest import NO_IDS, Batch, Definition

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.catalog import masks
 from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.caching import RecentValues, lazy

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from engine.attributes.blocks import IntArray
+from engine.arrays import IntArray
 from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.commits import Commit, is_latest, read_commit
 from engine.catalog.database import Database

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from engine.attributes.blocks import BlockFile, BlockFileWriter, IntArray
+from engine.arrays import IntArray
+from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.catalog import masks
 from engine.catalog.export import Rows
 from engine.catalog.folder import SCRATCH, numbered
