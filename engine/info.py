@@ -11,7 +11,6 @@ from engine.pager.geometry import page_size
 from engine.search.report import QueryIO
 from engine.search.state import CANDIDATES, DISTANCES, HITS, RUN_ROWS, SCAN_SURVIVORS
 from engine.segment import Segment
-from engine.settings import FORMAT_VERSION
 from engine.sketch.model import SKETCHES
 
 
@@ -39,7 +38,7 @@ class Info:
     has_keys: bool
     attributes: tuple[str, ...]
     scales: tuple[float, ...] | None
-    format_version: int = FORMAT_VERSION
+    format_version: int
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON."""
@@ -75,6 +74,7 @@ def describe(snapshot: Snapshot) -> Info:
         has_keys=snapshot.has_keys,
         attributes=snapshot.attribute_names,
         scales=settings.scales,
+        format_version=snapshot.format_version,
     )
 
 

@@ -132,7 +132,7 @@ def _read_catalog(folder: Path) -> Contents:
 def _assemble(
     folder: Path, contents: Contents, previous: Commit | None, on_damage: OnDamage | None
 ) -> Commit:
-    summary, manifest, changes = contents
+    summary, manifest, changes, format_version = contents
     settings = manifest.definition.settings
     comparable = previous.snapshot.stored if previous and previous.snapshot.settings == settings else ()
     known = {part.entry.number: part for part in comparable}
@@ -154,5 +154,7 @@ def _assemble(
         pending = pending.extended(added)
     numbers, positions = np.concatenate([change.deleted for change in changes]).T
     stored = tuple(part.without(positions[numbers == part.entry.number]) for part in parts)
-    snapshot = Snapshot(folder, manifest.definition, stored, pending, summary.generation, summary.next_id)
+    snapshot = Snapshot(
+        folder, manifest.definition, stored, pending, summary.generation, summary.next_id, format_version
+    )
     return Commit(snapshot, manifest, summary)

@@ -177,6 +177,7 @@ class Draft:
             pending,
             self._base.summary.generation + 1,
             max(next_id, old.next_id),
+            old.format_version,
         )
 
     def _log(self, change: Change) -> None:

@@ -39,6 +39,7 @@ class Contents(NamedTuple):
     summary: Summary
     manifest: Manifest
     changes: list[Change]
+    format_version: int
 
 
 def encode_whole(
@@ -83,7 +84,8 @@ def decode(folder: Path, entries: Entries) -> Contents:
     manifest = Manifest.decode(entries[MANIFEST_KEY])
     steps = groupby(keys[1:], lambda key: _STEP_KEY.unpack(key)[1])
     payloads = (b"".join(entries[key] for key in pieces) for _, pieces in steps)
-    return Contents(summary, manifest, [Change.decode(p, manifest.definition.settings) for p in payloads])
+    changes = [Change.decode(payload, manifest.definition.settings) for payload in payloads]
+    return Contents(summary, manifest, changes, number)
 
 
 def encode_note(generation: int) -> bytes:

@@ -21,6 +21,7 @@ from engine.catalog.masks import Mask
 from engine.catalog.part import KEPT_CONDITIONS, Match, OnDamage, Part, StoredPart
 from engine.catalog.pending import Pending
 from engine.errors import InvalidInputError
+from engine.settings import FORMAT_VERSION
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -61,6 +62,7 @@ class Snapshot:
         pending: Pending,
         generation: int,
         next_id: int,
+        format_version: int = FORMAT_VERSION,
     ) -> None:
         self.folder = folder
         self.definition = definition
@@ -69,6 +71,8 @@ class Snapshot:
         self.pending = pending
         self.generation = generation
         self.next_id = next_id
+        self.format_version = format_version
+        """The catalog's, which becomes this release's when the catalog is next rewritten."""
         self.settings = definition.settings
         self.layout = definition.layout
         self.has_keys = definition.has_keys

@@ -51,6 +51,19 @@ def test_a_newer_format_is_refused(path, monkeypatch):
         engine.open(path)
 
 
+def test_info_gives_the_format_on_disk(path, monkeypatch):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(entries, "FORMAT_VERSION", 0)
+        engine.build(path, np.eye(3))
+    with engine.open(path, writable=True) as index:
+        assert index.info.format_version == 0
+        index.delete([])
+        index.add(np.ones(3))
+        assert index.info.format_version == engine.open(path).info.format_version == 0
+        index.compact()
+        assert index.info.format_version == engine.open(path).info.format_version == entries.FORMAT_VERSION
+
+
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt, FileNotFoundError])
 def test_an_input_that_raises_leaves_nothing(tmp_path, path, error):
     with pytest.raises(error):
