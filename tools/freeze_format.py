@@ -100,6 +100,16 @@ def _attributes(rows: int) -> pa.Table:
             "price": pa.array([Decimal(row) / 100 for row in numbers], pa.decimal128(9, 2)),
             "raw": [bytes(range(row % 5)) for row in numbers],
             "tags": [[row, -row] if row % 50 == 0 else None for row in numbers],
+            "owner": [
+                {"name": ("Åse", None)[row % 2], "visits": [{"is_paid": row % 3 == 0}, None][: row % 3]}
+                if row % 5 == 0
+                else None
+                for row in numbers
+            ],
+            "counts": pa.array(
+                [{"a": row, "b": None} if row % 60 == 0 else {} for row in numbers],
+                pa.map_(pa.string(), pa.int32()),
+            ),
         }
     )
 

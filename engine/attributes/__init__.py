@@ -4,7 +4,10 @@
     sorting.py    sorts pairs of integers on disk
     kernels.py    compiled loops
     lookup.py     a static B-tree from an id, or a key's hash, to a record
+    buffers.py    Arrow arrays to and from plain bytes
+    types.py      the types in which values are kept, and conversions that lose nothing
     schema.py     which columns an index has, and how new values are fitted to them
+    nested.py     lists, maps and structs as bytes for each row
     records.py    Arrow columns to and from fixed-size records
     writer.py     writes a table file
     table.py      reads one, or the same columns held in memory

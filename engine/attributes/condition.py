@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from engine.arrays import IntArray
 from engine.attributes.table import Table
+from engine.attributes.types import converted
 from engine.errors import InvalidInputError
 
 MAX_CONDITION_LENGTH = 1 << 20
@@ -75,8 +76,8 @@ class Condition:
 
     def matches(self, table: Table) -> Iterator[tuple[IntArray, IntArray]]:
         """The ids that pass, in pieces, each with the blocks that were needed."""
-        stored = dict(zip(table.schema.names, table.schema.types, strict=True))
-        names = [field.name for field in self._schema if stored.get(field.name) == field.type]
+        stored = set(table.schema.names)
+        names = [name for name in self._schema.names if name in stored]
         for ids, arrays, blocks in table.scan(names):
             yield ids[self._evaluate(dict(zip(names, arrays, strict=True)), len(ids))], blocks
 
@@ -85,7 +86,7 @@ class Condition:
         return bool(self._evaluate({}, 1)[0])
 
     def _evaluate(self, columns: dict[str, pa.Array], rows: int) -> NDArray[np.bool_]:
-        arrays = [columns[f.name] if f.name in columns else pa.nulls(rows, f.type) for f in self._schema]
+        arrays = [converted(columns.get(f.name, pa.nulls(rows)), f.type) for f in self._schema]
         with self._session() as connection:
             verdict = duckdb.CaseExpression(self._expression, duckdb.SQLExpression("true"))
             relation = self._relation(connection, arrays).select(

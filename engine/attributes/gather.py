@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from engine.arrays import IntArray
-from engine.attributes.records import arrow_integers
+from engine.attributes.buffers import arrow_integers
 from engine.attributes.schema import concatenate, conform
 from engine.attributes.table import Reads, Table
 

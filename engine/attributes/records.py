@@ -6,8 +6,6 @@ costs one block, and one more for each such column, however many columns there a
 """
 
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,46 +13,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine.arrays import ByteArray, IntArray
+from engine.attributes import buffers, nested
+from engine.attributes.buffers import Storage
 from engine.attributes.kernels import gather_spans
 
 Records = NDArray[np.void]
 
-
-class Storage(Enum):
-    """How a column's values are kept."""
-
-    NOTHING = auto()
-    FLAG = auto()
-    FIXED = auto()
-    BYTES = auto()
-    NESTED = auto()
-
-    @classmethod
-    def of(cls, kind: pa.DataType) -> "Storage":
-        """The storage for a type."""
-        types = pa.types
-        if types.is_null(kind):
-            return cls.NOTHING
-        if types.is_boolean(kind):
-            return cls.FLAG
-        if types.is_string(kind) or types.is_binary(kind):
-            return cls.BYTES
-        if types.is_primitive(kind) or types.is_decimal(kind) or types.is_fixed_size_binary(kind):
-            return cls.FIXED
-        return cls.NESTED
-
-
-def arrow_integers(values: IntArray, valid: NDArray[np.bool_] | None = None) -> pa.Array:
-    """As `pa.array`, which would import pandas."""
-    buffers = [None if valid is None else _bits(valid), pa.py_buffer(np.ascontiguousarray(values))]
-    return pa.Array.from_buffers(pa.int64(), len(values), buffers)
-
-
-def string_bytes(values: pa.Array) -> tuple[IntArray, ByteArray]:
-    """The n + 1 offsets, from 0, and the bytes of a string or binary array."""
-    _, offsets_buffer, data = values.buffers()
-    offsets = np.frombuffer(offsets_buffer, np.int32, len(values) + 1, 4 * values.offset).astype(np.int64)
-    return offsets - offsets[0], np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+_IN_HEAP = (Storage.BYTES, Storage.LIST, Storage.STRUCT)
 
 
 class RecordFormat:
@@ -64,15 +29,13 @@ class RecordFormat:
         self.schema = schema
         self._types = schema.types
         self._storage = [Storage.of(kind) for kind in self._types]
-        self.heap_columns = [n for n, s in enumerate(self._storage) if s in (Storage.BYTES, Storage.NESTED)]
+        self.heap_columns = [n for n, s in enumerate(self._storage) if s in _IN_HEAP]
         fields: list[tuple[Any, ...]] = [("id", "<i8"), ("valid", "?", (len(schema),))]
         for number, storage in enumerate(self._storage):
             if number in self.heap_columns:
                 fields += [(f"start{number}", "<i8"), (f"length{number}", "<i4")]
-            elif storage is Storage.FLAG:
-                fields.append((f"value{number}", "?"))
             elif storage is Storage.FIXED:
-                width = self._types[number].bit_width // 8
+                width = buffers.fixed_width(self._types[number])
                 fields.append((f"value{number}", f"<u{width}" if width in (1, 2, 4, 8) else f"V{width}"))
         self.dtype = np.dtype(fields)
 
@@ -83,16 +46,12 @@ class RecordFormat:
         for number, (storage, values) in enumerate(zip(self._storage, batch.columns, strict=True)):
             if storage is Storage.NOTHING:
                 continue
-            records["valid"][:, number] = _flags(values.is_valid()) if values.null_count else True
-            if storage is Storage.FLAG:
-                records[f"value{number}"] = _flags(values)
-            elif storage is Storage.FIXED:
+            records["valid"][:, number] = buffers.validity(values)
+            if storage is Storage.FIXED:
                 field = records[f"value{number}"]
-                field[:] = np.frombuffer(
-                    values.buffers()[1], field.dtype, len(ids), values.offset * field.itemsize
-                )
+                field[:] = buffers.fixed_bytes(values).view(field.dtype)
             else:
-                offsets, data = string_bytes(values) if storage is Storage.BYTES else _serialize_each(values)
+                offsets, data = (buffers.string_bytes if storage is Storage.BYTES else nested.encode)(values)
                 records[f"start{number}"] = to_heap(data) + offsets[:-1]
                 records[f"length{number}"] = np.diff(offsets)
         return records
@@ -108,40 +67,14 @@ class RecordFormat:
         arrays = []
         for number in columns:
             kind, storage = self._types[number], self._storage[number]
+            present = None if complete[number] else valid[:, number]
             if storage is Storage.NOTHING or not len(records):
-                arrays.append(pa.nulls(len(records), kind))
-                continue
-            if storage is Storage.FLAG:
-                buffers = [_bits(records[f"value{number}"])]
+                values = pa.nulls(len(records), kind)
             elif storage is Storage.FIXED:
-                buffers = [pa.py_buffer(records[f"value{number}"].copy().view(np.uint8))]
+                values = buffers.fixed_array(kind, records[f"value{number}"].copy().view(np.uint8), present)
+            elif storage is Storage.BYTES:
+                values = buffers.string_array(kind, *gather_spans(heap, *self.span(records, number)), present)
             else:
-                offsets, data = gather_spans(heap, *self.span(records, number))
-                if storage is Storage.NESTED:
-                    arrays.append(_deserialize_each(offsets, data, kind))
-                    continue
-                buffers = [pa.py_buffer(offsets), pa.py_buffer(data)]
-            validity = None if complete[number] else _bits(valid[:, number])
-            arrays.append(pa.Array.from_buffers(kind, len(records), [validity, *buffers]))
+                values = nested.decode(kind, heap, self.span(records, number)[0], valid[:, number])
+            arrays.append(values)
         return arrays
-
-
-def _flags(values: pa.Array) -> ByteArray:
-    bits = np.unpackbits(np.frombuffer(values.buffers()[1], np.uint8), bitorder="little")
-    return bits[values.offset : values.offset + len(values)]
-
-
-def _bits(flags: NDArray[Any]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
-
-
-def _serialize_each(values: pa.Array) -> tuple[IntArray, ByteArray]:
-    batch = pa.RecordBatch.from_arrays([values], ["value"])
-    pieces = [batch.slice(row, 1).serialize().to_pybytes() for row in range(len(values))]
-    return np.cumsum([0, *map(len, pieces)]), np.frombuffer(b"".join(pieces), np.uint8)
-
-
-def _deserialize_each(offsets: NDArray[np.int32], data: ByteArray, kind: pa.DataType) -> pa.Array:
-    schema, buffer = pa.schema([("value", kind)]), pa.py_buffer(data)
-    spans = pairwise(offsets.tolist())
-    return pa.concat_arrays([pa.ipc.read_record_batch(buffer[a:b], schema).column(0) for a, b in spans])

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from engine.arrays import IntArray
 from engine.attributes.blocks import BlockFile
+from engine.attributes.buffers import arrow_integers, string_bytes
 from engine.attributes.kernels import blocks_under
 from engine.attributes.lookup import Lookup, LookupShape, places_in
-from engine.attributes.records import RecordFormat, Records, arrow_integers, string_bytes
+from engine.attributes.records import RecordFormat, Records
 from engine.attributes.schema import decode
 
 SCAN_BYTES = 8 << 20
@@ -25,8 +26,6 @@ Reads = list[tuple[IntArray, IntArray]]
 
 def hash_keys(keys: pa.Array) -> IntArray:
     """The first 8 bytes of BLAKE2b, which no choice of keys can make collide in bulk."""
-    if not len(keys):
-        return np.empty(0, np.int64)
     offsets, data = string_bytes(keys)
     text = data.data
     digests = [blake2b(text[a:b], digest_size=8).digest() for a, b in pairwise(offsets.tolist())]

@@ -36,7 +36,8 @@ class TableWriter:
 
     def append(self, ids: IntArray, batch: pa.RecordBatch) -> None:
         """Add some rows."""
-        step = max(1, min(1 << 16, SCAN_BYTES // self._format.dtype.itemsize))
+        row_bytes = max(self._format.dtype.itemsize, batch.nbytes // max(1, len(ids)))
+        step = max(1, min(1 << 16, SCAN_BYTES // row_bytes))
         for start in range(0, len(ids), step):
             self._append(ids[start : start + step], batch.slice(start, step))
 

@@ -18,6 +18,8 @@ def as_ids(values: Any, argument: str = "ids") -> IntArray:
     """One id or any flat collection of them. Booleans and floats are refused, not guessed at."""
     if isinstance(values, Set | Iterator):
         values = list(values)
+    if hasattr(values, "compressed") and np.ma.is_masked(values):
+        raise InvalidInputError(f"{argument} has masked entries. Pass {argument}.compressed().")
     try:
         array = np.atleast_1d(np.asarray(values))
     except ValueError as error:
@@ -39,7 +41,7 @@ def as_keys(values: Any) -> pa.Array:
     """One key or any flat collection of them."""
     import pyarrow as pa
 
-    from engine.attributes.schema import stored_type
+    from engine.attributes.types import stored_type
 
     try:
         keys = (

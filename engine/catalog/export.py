@@ -77,7 +77,7 @@ def _live_vectors(part: Part, on_damage: OnDamage | None) -> Iterator[tuple[IntA
 def _live_columns(definition: Definition, part: Part) -> Iterator[Rows]:
     import pyarrow as pa
 
-    from engine.attributes.records import arrow_integers
+    from engine.attributes.buffers import arrow_integers
     from engine.attributes.schema import conform, decode
 
     schema = decode(definition.schema)

@@ -94,7 +94,7 @@ class Pending(Part):
             return None
         import pyarrow as pa
 
-        from engine.attributes.records import arrow_integers
+        from engine.attributes.buffers import arrow_integers
         from engine.attributes.schema import concatenate, decode
         from engine.attributes.table import MemoryTable
 

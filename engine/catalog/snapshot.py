@@ -122,6 +122,16 @@ class Snapshot:
             return self.settings.clustering
         return max(self.stored, key=lambda part: part.rows).entry.clustering
 
+    @property
+    def layout_for_adding(self) -> dict[str, Any] | None:
+        """The build's layout, with which attributes are text by now: a text file's cells cannot tell."""
+        if not self.attribute_names:
+            return self.layout
+        from engine.attributes.schema import names_by_kind
+
+        text, not_text = names_by_kind(self.definition.schema)
+        return (self.layout or {}) | {"text": text, "not_text": not_text}
+
     def select(self, where: str | None = None, allow: Any = None) -> Selection:
         """The live rows that pass `where` and are among the ids in `allow`."""
         if where is None:
@@ -200,7 +210,7 @@ class Snapshot:
         """The attributes of these ids, all of which must exist."""
         import pyarrow as pa
 
-        from engine.attributes.records import arrow_integers
+        from engine.attributes.buffers import arrow_integers
 
         ids = as_ids(ids)
         _require_found(ids, self.holds(ids))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from engine.attributes.records import arrow_integers
+from engine.attributes.buffers import arrow_integers
 from engine.cli.terminal import byte_size, counted, duration
 from engine.errors import ResultTooLargeError
 from engine.formats import Source

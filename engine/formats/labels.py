@@ -28,6 +28,8 @@ def names_columns(role: str, given: Any, table: bool) -> bool:
 
 def as_ids(given: Any, place: Place) -> Array:
     """Ids as int64."""
+    if hasattr(given, "compressed") and np.ma.is_masked(given):
+        raise bad_id("masked", place(int(np.ma.getmaskarray(given).argmax())))
     ids = np.atleast_1d(given) if not isinstance(given, list | tuple) else _listed_ids(given)
     if ids.ndim != 1 or ids.dtype.kind not in "iufO":
         raise InvalidInputError(
@@ -108,6 +110,8 @@ def plain(column: Any) -> Any:
 
     if pa.types.is_dictionary(column.type):
         values = column.type.value_type
+        if isinstance(values, pa.BaseExtensionType) or pa.types.is_nested(values):
+            return column  # Arrow cannot cast to these.
         if pa.types.is_string_view(values):
             values = pa.string()
             column = column.cast(pa.dictionary(column.type.index_type, values))

@@ -2,11 +2,13 @@ import datetime
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
 import engine
-from engine.attributes import table, writer
+from engine.attributes import nested, table, writer
 from engine.attributes.blocks import BlockFile
 from engine.catalog import Store, merging
 
@@ -25,6 +27,14 @@ COLUMNS = {
     "tags": pa.array([["a", "b"], None, []]),
     "place": pa.array([{"x": 1, "name": "a"}, None, {"x": None, "name": "b"}]),
     "nothing": pa.nulls(3),
+    "no tags": pa.array([[], [None], None]),
+    "no lists": pa.nulls(3, pa.list_(pa.struct({"x": pa.string()}))),
+    "grid": pa.array([[[True], None, [], [None, False]], [], [[False] * 9]]),
+    "visits": pa.array([[{"at": MOMENT, "by": ["", None]}, None], None, [{"at": None, "by": None}] * 2]),
+    "counts": pa.array([{"a": 1, "b": None}, None, {}], pa.map_(pa.string(), pa.int8())),
+    "no counts": pa.array([None, {"a": [None] * 3}, {"b": []}], pa.map_(pa.string(), pa.list_(pa.null()))),
+    "uuid": pa.array([b"0123456789abcdef", None, bytes(16)], pa.uuid()),
+    "documents": pa.ListArray.from_arrays([0, 2, 2, 3], pa.array(["{}", None, "1"], pa.json_())),
 }
 
 
@@ -54,6 +64,19 @@ def test_every_type_comes_back_from_segments_and_pending_rows(tmp_path, ids):
         (["a"], pa.array(["b"]).dictionary_encode(), "b"),
         (["a"], [None], None),
         ([["a"]], [[]], []),
+        ([[1]], [[2.0, None]], [2, None]),
+        ([[1]], pa.array([[2]], pa.list_view(pa.int8())), [2]),
+        ([["a"]], pl.Series([["b"]], dtype=pl.List(pl.Categorical)), ["b"]),
+        ([{"a": 0.5, "b": "x"}], [{"b": None, "a": 2}], {"a": 2.0, "b": None}),
+        ([{"a": 1, "b": "x"}], [{"b": "y"}], {"a": None, "b": "y"}),
+        ([{"a": 1}], [{"a": 1, "b": 2}], ValueError),
+        ([{"a": 1}], [{"a": "007"}], ValueError),
+        ([[1]], [[2.5]], ValueError),
+        (
+            pa.array([{"a": [1]}], pa.map_(pa.string(), pa.list_(pa.int8()))),
+            pa.array([{"b": [2], "c": [3]}], pa.map_(pa.large_string(), pa.list_view(pa.int64()))),
+            [("b", [2]), ("c", [3])],
+        ),
         ([1], [2.5], ValueError),
         ([1], ["007"], ValueError),
         (["a"], [7], ValueError),
@@ -72,6 +95,40 @@ def test_new_values_take_the_columns_type_only_if_nothing_is_lost(tmp_path, stor
         else:
             index.add([[1.0]], attributes={"value": given})
             assert index.attributes([1])["value"].to_pylist() == [expected]
+
+
+def test_nested_values_have_the_documented_bytes():
+    offsets, data = nested.encode(pa.array([[7, None], None, []], pa.list_(pa.int16())))
+    assert (offsets.tolist(), data.tobytes().hex(" ", -4)) == ([0, 8, 8, 12], "02000000 01000700 00000000")
+
+
+def test_a_part_of_a_type_that_held_only_nulls_takes_its_type_later(tmp_path):
+    rows = [{"tags": [], "place": {"x": x, "name": None}} for x in (1, 2)]
+    rows.append({"tags": ["a"], "place": {"x": 3, "name": "east"}})
+    engine.build(tmp_path, [[0.0]], attributes=pa.Table.from_pylist(rows[:1]))
+    with engine.open(tmp_path, writable=True) as index:
+        for row in rows[1:]:
+            index.add([[1.0]], attributes=pa.Table.from_pylist([row]))
+        for _ in range(2):
+            assert index.attributes([0, 1, 2]).to_pylist() == rows
+            assert index.search([0], k=3, where="place.x < 3 and len(tags) = 0").ids.tolist() == [[0, 1, -1]]
+            index.compact()
+    assert engine.verify(tmp_path).problems == []
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pd.Series(pd.period_range("2020-01", periods=1, freq="M")),
+        pd.cut(pd.Series([1]), [0, 5]),
+        pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1])]),
+        pa.array([[(1, 2, 3)]], pa.list_(pa.month_day_nano_interval())),
+        [{}],
+    ],
+)
+def test_types_that_another_process_could_not_read_or_export_are_refused(tmp_path, values):
+    with pytest.raises(engine.InvalidInputError, match=r"'value' is .* cannot be stored"):
+        engine.build(tmp_path, [[0.0]], attributes={"value": values})
 
 
 @pytest.mark.parametrize("attributes", [{"key": [1]}, {"Year": [1], "year": [2]}])

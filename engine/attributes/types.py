@@ -1,0 +1,125 @@
+"""The types in which attributes are kept, and conversions to them that change no value."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from engine.attributes import buffers
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+def stored_type(kind: pa.DataType) -> pa.DataType:
+    """The type in which values are kept: one layout for each kind of value."""
+    types = pa.types
+    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
+        return stored_type(kind.value_type)
+    if types.is_large_string(kind) or types.is_string_view(kind):
+        return pa.string()
+    if types.is_large_binary(kind) or types.is_binary_view(kind):
+        return pa.binary()
+    if types.is_float16(kind):
+        return pa.float32()
+    if types.is_map(kind):
+        return pa.map_(stored_type(kind.key_type), stored_type(kind.item_type))
+    if isinstance(kind, _LISTS):
+        return pa.list_(stored_type(kind.value_type))
+    if types.is_struct(kind):
+        return pa.struct([(field.name, stored_type(field.type)) for field in kind])
+    if _is_arrows_extension(kind):
+        under = stored_type(kind.storage_type)
+        return kind if under == kind.storage_type and not under.num_fields else under
+    return kind
+
+
+def _is_arrows_extension(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.BaseExtensionType) and not isinstance(kind, pa.ExtensionType)
+
+
+def is_storable(kind: pa.DataType) -> bool:
+    """Whether a stored type reads the same in every process, and can be exported.
+
+    A type defined in Python, such as pandas' period, is known only where its library has registered it.
+    """
+    types = pa.types
+    if isinstance(kind, pa.ExtensionType) or types.is_union(kind) or types.is_interval(kind):
+        return False
+    fields = [kind.field(number) for number in range(kind.num_fields)]
+    if types.is_struct(kind) and not 0 < len({field.name for field in fields}) == len(fields):
+        return False
+    return all(is_storable(field.type) for field in fields)
+
+
+def completed(known: pa.DataType, given: pa.DataType) -> pa.DataType:
+    """A stored type, with what `given` says of the parts that have had nothing but nulls."""
+    types = pa.types
+    if types.is_null(known):
+        return stored_type(given)
+    if not known.num_fields or known == (given := stored_type(given)):
+        return known
+    if types.is_list(known) and types.is_list(given):
+        return pa.list_(completed(known.value_type, given.value_type))
+    if types.is_struct(known) and types.is_struct(given):
+        parts = {field.name: field.type for field in given}
+        return pa.struct([(f.name, completed(f.type, parts.get(f.name, pa.null()))) for f in known])
+    return known
+
+
+def converted(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The values as a stored type. Raises `ValueError` if one would change: Arrow would turn "007" into 7."""
+    source, types = values.type, pa.types
+    if source == kind:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    if types.is_dictionary(source):
+        return converted(converted(values.dictionary, stored_type(source)).take(values.indices), kind)
+    if types.is_run_end_encoded(source):
+        return converted(pc.run_end_decode(values), kind)
+    if _is_arrows_extension(source):
+        return converted(values.storage, kind)
+    if (isinstance(source, _LISTS) and types.is_list(kind)) or (types.is_map(source) and types.is_map(kind)):
+        return _converted_lists(values, kind)
+    if types.is_struct(source) and types.is_struct(kind):
+        return _converted_structs(values, kind)
+    values = values.cast(stored_type(source))
+    if values.type == kind:
+        return values
+    if _comparable(values.type, kind) and _same((result := values.cast(kind)).cast(values.type), values):
+        return result
+    raise ValueError(f"{kind} cannot hold these values")
+
+
+def _converted_lists(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    offsets, items = buffers.list_items(values)
+    lists = buffers.list_array(kind, offsets, converted(items, kind.field(0).type))
+    return buffers.with_nulls(lists, buffers.validity(values))
+
+
+def _converted_structs(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Fields are matched by name, and those that are absent are null."""
+    given = dict(zip((field.name for field in values.type), values.flatten(), strict=True))
+    has_twins = len(given) < values.type.num_fields
+    fields = [converted(given.pop(field.name, pa.nulls(len(values))), field.type) for field in kind]
+    if given or has_twins:
+        raise ValueError("a field has no place")
+    return buffers.struct_array(kind, fields, buffers.validity(values))
+
+
+def _comparable(source: pa.DataType, target: pa.DataType) -> bool:
+    types = pa.types
+    if types.is_timestamp(source) and types.is_timestamp(target):
+        return (source.tz is None) == (target.tz is None)
+    families = (
+        lambda kind: types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind),
+        lambda kind: types.is_date(kind) or types.is_timestamp(kind),
+        types.is_time,
+        types.is_duration,
+    )
+    return any(belongs(source) and belongs(target) for belongs in families)
+
+
+def _same(left: pa.Array, right: pa.Array) -> bool:
+    changed = pc.not_equal(left, right)
+    if pa.types.is_floating(right.type):
+        changed = pc.and_not(changed, pc.is_nan(right))
+    return not pc.any(changed).as_py()
