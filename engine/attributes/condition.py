@@ -34,8 +34,11 @@ _SETTINGS: dict[str, Any] = {
     "memory_limit": "512MB",
     # With no worker threads, the connection survives a fork.
     "threads": 1,
-    "lock_configuration": True,
 }
+# By default these follow the machine, and a condition must mean the same on every one.
+_FINAL_SETTINGS = (
+    "set global TimeZone = 'UTC'; set global Calendar = 'gregorian'; set lock_configuration = true"
+)
 _FORBIDDEN_NODES = {
     "SUBQUERY": "a subquery",
     "WINDOW": "a window function",
@@ -72,7 +75,12 @@ class Condition:
             self._schema = pa.schema([f for f in attributes if f.name.lower() in named] or [("_", pa.null())])
             # A filter, unlike a projection, refuses whatever does not give one value for each row.
             nulls = [pa.nulls(0, kind) for kind in self._schema.types]
-            self._relation(connection, nulls).filter(self._expression)
+            (kind,) = (
+                self._relation(connection, nulls).filter(self._expression).select(self._expression).types
+            )
+            # DuckDB would pass any number but 0, and a shell leaves just "year" of an unquoted year > 1990.
+            if kind.id not in ("boolean", "null"):
+                raise self._refusal(f"it gives {kind} values, not true or false")
 
     def matches(self, table: Table) -> Iterator[tuple[IntArray, IntArray]]:
         """The ids that pass, in pieces, each with the blocks that were needed."""
@@ -103,6 +111,9 @@ class Condition:
         [(tree,)] = connection.execute("select json_serialize_sql(?)", [f"select {self._text}"]).fetchall()
         if '"error":true' in tree[:20]:
             raise self._refusal(json.loads(tree)["error_message"])
+        # "year > 1990 is_open" would otherwise be the comparison alone, under a name.
+        if word := json.loads(tree)["statements"][0]["node"]["select_list"][0]["alias"]:
+            raise self._refusal(f"{word!r} is joined to the rest by no operator")
         known = {name.lower() for name in self._attributes.names}
         named: set[str] = set()
 
@@ -112,6 +123,8 @@ class Condition:
             names = {name.lower() for name in node.get("column_names", ())}
             unstable = (names - known) & _CLOCK_AND_SESSION
             unstable |= {node.get("function_name", "").lower()} & _unstable_functions()
+            if node.get("function_name", "").lower() == "age" and len(node["arguments"]) == 1:
+                unstable.add("age with one argument")
             if unstable:
                 raise self._refusal(f"{unstable.pop()} does not depend on the row alone; write its value out")
             named.update(names)
@@ -143,7 +156,7 @@ def compile_condition(text: str, attributes: pa.Schema) -> Condition:
 
 @cache
 def _connection() -> duckdb.DuckDBPyConnection:
-    return duckdb.connect(config=_SETTINGS)
+    return duckdb.connect(config=_SETTINGS).execute(_FINAL_SETTINGS)
 
 
 @cache

@@ -1,3 +1,8 @@
+import datetime
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -49,6 +54,10 @@ def test_conditions_mean_what_they_do_in_sql(index, where, ids):
         "key = 'a'",
         "year >",
         "site",
+        "year",
+        "year - 1990",
+        "year > 1990 site",
+        "age(make_date(year, 1, 1)) > interval 1 day",
         "year > 1; select 1",
         "year > 1) or (true",
         "true union select true",
@@ -74,6 +83,14 @@ def test_anything_but_one_condition_on_a_row_is_refused(index, where):
         with pytest.raises(engine.InvalidInputError, match="where"):
             use()
     assert len(index) == 5
+
+
+def test_times_are_in_utc_on_any_machine(tmp_path):
+    seen = [datetime.datetime(2020, 1, 1, hour, tzinfo=datetime.UTC) for hour in (1, 23)]
+    engine.build(tmp_path, np.eye(2), attributes={"seen": seen})
+    script = "import sys, engine; print(*engine.open(sys.argv[1]).snapshot.select(sys.argv[2]).counts)"
+    command = [sys.executable, "-c", script, tmp_path, "seen < '2020-01-02' and day(seen) = 1"]
+    assert subprocess.check_output(command, env=os.environ | {"TZ": "Asia/Tokyo"}).split() == [b"2"]
 
 
 def test_a_condition_can_neither_read_nor_write_a_file(index, tmp_path):
