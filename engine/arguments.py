@@ -23,6 +23,13 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     return operator.index(value)
 
 
+def switch(value: Any, name: str) -> bool:
+    """True or false. Text is refused, since "r" and "no" would both count as true."""
+    if isinstance(value, str | bytes):
+        raise InvalidInputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def one_of(value: Any, name: str, choices: tuple[str, ...]) -> int:
     if not isinstance(value, str) or value not in choices:
         raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; not {value!r}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.arguments import one_of, parse_memory, parse_size, whole_number
+from engine.arguments import one_of, parse_memory, parse_size, switch, whole_number
 from engine.catalog import create_index
 from engine.errors import InvalidInputError
 from engine.formats import Source, open_source
@@ -106,13 +106,13 @@ def build(
         metric=metric,
         tree=tree,
         clustering=type(clusterer).__name__ if clusterer is not None else clustering or "none",
-        sketches=bool(sketches),
+        sketches=switch(sketches, "sketches"),
         seed=whole_number(seed, "seed", least=0) % 2**32,
         scales=_checked_scales(scales, metric, source.dimensions),
     )
     with reporting(progress) as report:
         options = BuildOptions(budget, thread_count(threads), report, clusterer)
-        create_index(path, source, settings, options, overwrite=overwrite)
+        create_index(path, source, settings, options, overwrite=switch(overwrite, "overwrite"))
     return Index(path)
 
 

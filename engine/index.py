@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from engine.arguments import one_of, parse_memory, whole_number
+from engine.arguments import one_of, parse_memory, switch, whole_number
 from engine.catalog import Snapshot, Store
 from engine.catalog.arguments import as_ids
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import Chunk, Source, open_source
 from engine.info import Explanation, Info, describe, explanation
 from engine.pairs import Pairs, cross_join, graph_pieces, self_join, whole_graph
-from engine.progress import OnProgress
+from engine.progress import OnProgress, reporting
 from engine.querying import Querier
 from engine.results import GraphResult, RadiusResult, SearchResult
 from engine.search.report import QueryIO, TotalIO
@@ -53,7 +53,11 @@ class Index:
     ) -> None:
         self._arguments = (writable, memory, timeout)
         self._store = Store(
-            path, writable=writable, memory=parse_memory(memory), timeout=timeout, on_damage=on_damage
+            path,
+            writable=switch(writable, "writable"),
+            memory=parse_memory(memory),
+            timeout=timeout,
+            on_damage=on_damage,
         )
         self._on_damage = on_damage
         self._latest_querier: Querier | None = None
@@ -252,7 +256,7 @@ class Index:
             dtype=settings.dtype,
             exact=True,
             dimensions=settings.dimensions,
-            layout=self.snapshot.layout,
+            layout=self.snapshot.layout_for_adding,
             **labels,
         )
 
@@ -283,10 +287,11 @@ class Index:
         finally:
             self._latest_querier = None
 
-    def compact(self, progress: OnProgress | None = None) -> None:
+    def compact(self, progress: OnProgress | bool | None = None) -> None:
         """Rewrite the index as one segment, without its deleted rows."""
         self._latest_querier = None
-        self._store.compact(progress)
+        with reporting(progress) as report:
+            self._store.compact(report)
 
     def refresh(self) -> None:
         """Move to the latest commit."""

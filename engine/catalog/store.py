@@ -60,8 +60,10 @@ class Store:
             raise InvalidInputError(
                 "An index opened for salvage cannot be changed. Export it and build anew."
             )
-        if not timeout >= 0:
-            raise InvalidInputError(f"timeout must be a number of seconds from 0 up, not {timeout}.")
+        if on_damage is not None and not callable(on_damage):
+            raise InvalidInputError(f"on_damage must be a function, such as print, not {on_damage!r}.")
+        if not (hasattr(timeout, "__float__") and timeout >= 0):
+            raise InvalidInputError(f"timeout must be a number of seconds from 0 up, not {timeout!r}.")
         self.path = Path(os.path.abspath(path))
         self.writable = writable
         self._options = BuildOptions(memory=memory)

@@ -15,7 +15,6 @@ from engine.cli import options as shared
 from engine.cli.opening import open_index
 from engine.cli.options import UsageError, exactly_one, lines_of, listed_ids, numbers, text_options
 from engine.cli.terminal import byte_size, counted, duration, print_json, say
-from engine.progress import reporting
 from engine.settings import CLUSTERINGS, METRICS, STORED_TYPES, TREES
 
 if TYPE_CHECKING:
@@ -137,7 +136,7 @@ def add(
             dtype=info.dtype,
             exact=dtype is None,
             dimensions=info.dimensions,
-            layout=opened.snapshot.layout,
+            layout=opened.snapshot.layout_for_adding,
             columns=columns,
             ids=id_column,
             keys=key_column,
@@ -188,8 +187,7 @@ def compact(
     """Rewrite an index as one segment, without its deleted rows."""
     with open_index(index, writable=True, memory=memory, timeout=timeout) as opened:
         before = opened.info
-        with reporting(True) as report:
-            opened.compact(report)
+        opened.compact(progress=True)
         after = opened.info
     if as_json:
         print_json(after.to_dict() | {"before": before.to_dict()})

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from engine import building
-from engine.arguments import parse_memory, whole_number
+from engine.arguments import parse_memory, switch, whole_number
 from engine.distributed import inputs, repeats
 from engine.distributed.cluster import Cluster, Job
 from engine.distributed.folder import MOST_SHARDS, Shard, attempt_path, new_build
@@ -80,7 +80,7 @@ def build(
     """
     if shards is not None and whole_number(shards, "shards") > MOST_SHARDS:
         raise InvalidInputError(f"shards is {shards:,}, and the most is {MOST_SHARDS:,}. Use larger shards.")
-    source = _checked_source(source)
+    source, overwrite = _checked_source(source), switch(overwrite, "overwrite")
     named, given = _split_labels({"ids": ids, "keys": keys, "attributes": attributes})
     reading = named | {"dtype": dtype, "columns": columns, "missing": missing}
     reading |= {"header": header, "separator": separator, "decimal": decimal}

@@ -1,7 +1,7 @@
 """Reads the parts of an input in blocks of bounded size, every table by the first one's plan."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -11,7 +11,7 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.formats.chunk import Array
-from engine.formats.columns import ColumnPlan, Layout, make_plan
+from engine.formats.columns import ColumnPlan, Layout, make_plan, warn_of_new_columns
 from engine.formats.inputs import Input
 from engine.formats.labels import names_columns
 from engine.formats.parts import ArrayPart, Part, TablePart
@@ -54,7 +54,7 @@ class BlockReader:
         columns: Any,
         labels: dict[str, Any],
         layout: Layout | None,
-        inherit: Iterable[str],
+        inherit: Collection[str],
         chunk_bytes: int,
         exact: bool,
     ) -> None:
@@ -69,10 +69,12 @@ class BlockReader:
         self._columns, self._layout = columns, layout
         self._first = self._planned(first)
         self.plan = self._first if isinstance(self._first, ColumnPlan) else None
+        if self.plan and inherit and columns is None and layout and "positions" in layout:
+            warn_of_new_columns(self.plan, layout)
         self._types: dict[str, str] = {}
         self._notes: dict[str, None] = {}
         if self.plan and self.plan.part.decimal and "attributes" in self.plan.labels:
-            self._types = self._attribute_types(self.plan, (layout or {}).get("text", []))
+            self._types = self._attribute_types(self.plan, layout or {})
 
     def notes(self) -> list[str]:
         """What was assumed in order to read the parts so far."""
@@ -120,15 +122,17 @@ class BlockReader:
             next(rest)
         return chain([self._first], map(self._later, rest))
 
-    def _attribute_types(self, first: ColumnPlan, text: list[str]) -> dict[str, str]:
+    def _attribute_types(self, first: ColumnPlan, layout: Layout) -> dict[str, str]:
         """Look at every cell, since the last line can show that a column of numbers is text."""
         from engine.formats.cells import attribute_type, common_type
-        from engine.formats.tables import attribute_names
 
         if not self._input.repeatable:
             raise InvalidInputError("Attributes in text files are read twice. Give the paths as a list.")
-        names = attribute_names(first)
-        types = {name: "text" if name in text else "empty" for name in names}
+        names = first.attribute_names
+        known = dict.fromkeys(layout.get("not_text", ()), "integer") | dict.fromkeys(
+            layout.get("text", ()), "text"
+        )
+        types = {name: known.get(name, "empty") for name in names}
         for plan in self._parts(again=True):
             if not isinstance(plan, ColumnPlan) or not plan.part.decimal:
                 continue
@@ -172,9 +176,9 @@ class BlockReader:
             yield Block(np.asarray(values), dtype, start + offset, where)
 
     def _table(self, plan: ColumnPlan, start: int, place: Callable[[int, int], str]) -> Iterator[Block]:
-        from engine.formats.tables import TableReader, attribute_names
+        from engine.formats.tables import TableReader
 
-        names = attribute_names(self.plan or plan)
+        names = (self.plan or plan).attribute_names
         reader = TableReader(plan, {name: self._types.get(name, "text") for name in names}, self._dimensions)
         offset, total, last = 0, 0.0, math.nan
         for batch in reader.batches(self._chunk_bytes):

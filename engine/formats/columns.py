@@ -13,7 +13,8 @@ missing     "error", "drop" or "mean"
 means       for "mean": what fills each dimension's gaps
 ==========  =================================================================
 
-A layout of an array has at most the last three.
+A layout of an array has at most the last three. For rows that are being added, an index also gives
+`not_text`: its other attributes, in which a cell such as NA is a gap.
 """
 
 import re
@@ -45,6 +46,16 @@ class ColumnPlan:
     part: TablePart
     coordinates: list[int]
     labels: dict[str, list[int]] = field(default_factory=dict)
+    recalled_attributes: list[str] | None = None
+    """What an earlier table called the attributes, if they were found by its layout."""
+
+    @property
+    def attribute_names(self) -> list[str]:
+        names, named = self.part.names, self.part.named
+        return self.recalled_attributes or [
+            _attribute_name(names[position], position, named)
+            for position in self.labels.get("attributes", [])
+        ]
 
     @property
     def label_positions(self) -> list[int]:
@@ -67,6 +78,11 @@ class ColumnPlan:
         }
 
 
+def _attribute_name(name: str, position: int, named: bool) -> str:
+    """Columns without a name are called column1, column2..., which SQL accepts."""
+    return name if named and name else f"column{position + 1}"
+
+
 def make_plan(
     part: TablePart, columns: Any, labels: dict[str, Any], layout: Layout | None, inherit: Iterable[str]
 ) -> ColumnPlan:
@@ -81,8 +97,10 @@ def make_plan(
     layout = layout if layout and "positions" in layout else None
     if layout:
         for role in inherit:
-            if found := _recall_labels(part, layout, role):
-                plan.labels.setdefault(role, found)
+            if role not in plan.labels and (found := _recall_labels(part, layout, role)):
+                plan.labels[role] = list(found.values())
+                if role == "attributes":
+                    plan.recalled_attributes = list(found)
     if columns is not None:
         plan.coordinates = select(part, columns, "columns")
     else:
@@ -199,13 +217,41 @@ def _recall_coordinates(part: TablePart, layout: Layout) -> list[int] | None:
     )
 
 
-def _recall_labels(part: TablePart, layout: Layout, role: str) -> list[int]:
-    known = layout["labels"].get(role, [])
-    if layout["columns"] is not None and part.named:
+def _recall_labels(part: TablePart, layout: Layout, role: str) -> dict[str, int]:
+    """The positions of those of the layout's labels that the table has, by the names that they had then."""
+    known, named = layout["labels"].get(role, []), layout["columns"] is not None
+    if named and part.named:
         finder = _Finder(part, role)
-        names = (finder.spelled(name) for name, _ in known)
-        return [finder.only(name) for name in names if name in finder.places]
-    return [position for _, position in known] if len(part.names) == layout["width"] else []
+        return {
+            _attribute_name(name, position, named): finder.only(spelled)
+            for name, position in known
+            if (spelled := finder.spelled(name)) in finder.places
+        }
+    if len(part.names) != layout["width"]:
+        return {}
+    return {_attribute_name(name, position, named): position for name, position in known}
+
+
+def warn_of_new_columns(plan: ColumnPlan, layout: Layout) -> None:
+    """Name the columns that a later table has beyond those of one whose columns were all used."""
+    import pyarrow as pa
+
+    used = {*layout["positions"], *(position for pairs in layout["labels"].values() for _, position in pairs)}
+    known = {
+        position for role in layout["labels"] for position in _recall_labels(plan.part, layout, role).values()
+    }
+    extra = [p for p in plan.unused if p not in known and not pa.types.is_null(plan.part.types[p])]
+    if extra and len(used) == layout["width"]:
+        _warn_of_unused(plan, extra, "leave them out of the table")
+
+
+def _warn_of_unused(plan: ColumnPlan, positions: list[int], remedy: str) -> None:
+    warnings.warn(
+        f"Not used from {plan.part.file or 'the table'}: {listing(plan.names(positions))}. "
+        f"Keep them with ids=, keys= or attributes=, or {remedy}.",
+        UnusedColumnsWarning,
+        stacklevel=2,
+    )
 
 
 def _default_coordinates(plan: ColumnPlan, layout: Layout | None) -> list[int]:
@@ -223,12 +269,7 @@ def _default_coordinates(plan: ColumnPlan, layout: Layout | None) -> list[int]:
         )
     if vectors:
         if (others := [position for position in free if position not in vectors]) and not layout:
-            warnings.warn(
-                f"Not used from {table}: {listing(plan.names(others))}. "
-                "Keep them with ids=, keys= or attributes=, or confirm with columns=.",
-                UnusedColumnsWarning,
-                stacklevel=2,
-            )
+            _warn_of_unused(plan, others, "confirm with columns=")
         return vectors
     for position in free:
         name = plan.names([position])[0]

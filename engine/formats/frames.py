@@ -33,7 +33,13 @@ def table_part(data: Any) -> TablePart:
 
 def arrow_column(values: Any, name: str) -> pa.Array:
     """Convert one column. Rows of a matrix become lists, and a single value becomes one row."""
-    if isinstance(values, str) or not hasattr(values, "__iter__"):
+    if isinstance(values, set | frozenset):
+        raise InvalidInputError(
+            f"Cannot read {name}: a set has no order. Give a list, in the order of the rows."
+        )
+    if isinstance(values, Mapping) and not all(isinstance(field, str) for field in values):
+        raise InvalidInputError(f'Cannot read {name} from a dict. Give a list, as to_dict("list") does.')
+    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
         values = [values]
     if isinstance(values, np.ndarray):
         if not values.dtype.isnative:
@@ -50,6 +56,8 @@ def arrow_column(values: Any, name: str) -> pa.Array:
 
 def mapping_table(data: Mapping[Any, Any]) -> pa.Table:
     columns = {str(name): arrow_column(values, f"column {name!r}") for name, values in data.items()}
+    if len(columns) < len(data):
+        raise InvalidInputError("Two columns have the same name once it is written as text. Rename one.")
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{name!r} has {len(column):,}" for name, column in columns.items())
         raise InvalidInputError(f"The columns differ in length: {lengths}. Give one value for each row.")

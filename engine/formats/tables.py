@@ -142,15 +142,6 @@ class TableReader:
         return as_ids(column.to_numpy(zero_copy_only=False), place)
 
 
-def attribute_names(plan: ColumnPlan) -> list[str]:
-    """The attributes' names. Columns without one are called column1, column2..., which SQL accepts."""
-    names = plan.part.names
-    return [
-        names[position] if plan.part.named and names[position] else f"column{position + 1}"
-        for position in plan.labels.get("attributes", [])
-    ]
-
-
 def _length(column: pa.Array) -> int:
     lengths = pc.list_value_length(getattr(column, "storage", column)).drop_null()
     return int(lengths[0].as_py()) if len(lengths) else 0

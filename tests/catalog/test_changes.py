@@ -3,6 +3,7 @@ import pytest
 
 import engine
 from engine.catalog import Store, merging
+from engine.formats import UnusedColumnsWarning
 
 
 def years(index, ids):
@@ -177,3 +178,57 @@ def test_a_small_commit_writes_only_the_catalog(line, path):
     line.upsert([[0.5]], keys=["k1"])
     line.delete([2])
     assert sorted(path.iterdir()) == files
+
+
+def test_masked_ids_are_not_taken_for_ids(path):
+    ids = np.ma.array([0, 1], mask=[False, True])
+    with pytest.raises(engine.InvalidInputError, match="row 1 is masked"):
+        engine.build(path, np.eye(2), ids=ids)
+    engine.build(path, np.eye(2))
+    with engine.open(path, writable=True) as index, pytest.raises(engine.InvalidInputError, match="masked"):
+        index.delete(ids)
+
+
+def test_mistaken_options_neither_allow_changes_nor_overwrite(path):
+    engine.build(path, np.eye(2))
+    for name, value in {"writable": "r", "timeout": None, "on_damage": True}.items():
+        with pytest.raises(engine.InvalidInputError, match=name):
+            engine.open(path, **{name: value})
+    with pytest.raises(engine.InvalidInputError, match="overwrite"):
+        engine.build(path, np.eye(3), overwrite="no")
+    assert len(engine.open(path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "expected"),
+    [
+        ("x,y,n\n1,2,7\n", "N,Y,X\n8,4,3\n", {"n": [7, 8]}),
+        ("x,y,n\n1,2,7\n", "3,4,8\n", {"n": [7, 8]}),
+        ("1,2,7\n", "x,y,n\n3,4,8\n", {"column3": [7, 8]}),
+        ("x,y,n\n1,2,7\n", "x,y,n\n3,4,NA\n", {"n": [7, None]}),
+        ("x,y,n\n1,2,DE\n", "x,y,n\n3,4,NA\n", {"n": ["DE", "NA"]}),
+    ],
+)
+def test_a_later_file_fills_the_attributes_of_the_first(tmp_path, path, first, later, expected):
+    (tmp_path / "first.csv").write_text(first)
+    (tmp_path / "later.csv").write_text(later)
+    engine.build(path, tmp_path / "first.csv", attributes=[3])
+    with engine.open(path, writable=True) as index:
+        index.add(tmp_path / "later.csv")
+        assert index.attributes([0, 1]).to_pydict() == expected
+        assert index.get([1]).tolist() == [[3, 4]]
+
+
+def test_an_attribute_that_came_after_the_build_stays_text(tmp_path, path):
+    engine.build(path, np.empty((0, 1)))
+    with engine.open(path, writable=True) as index:
+        for code in ("007", "123"):
+            (tmp_path / "rows.csv").write_text(f"x,code\n1,{code}\n")
+            index.add(tmp_path / "rows.csv", attributes=["code"])
+        assert index.attributes([0, 1])["code"].to_pylist() == ["007", "123"]
+
+
+def test_a_misspelled_column_is_not_dropped_in_silence(path):
+    engine.build(path, {"x": [1.0], "year": [1990]}, attributes=["year"])
+    with engine.open(path, writable=True) as index, pytest.warns(UnusedColumnsWarning, match="yaer"):
+        index.add({"x": [2.0], "yaer": [1991]})

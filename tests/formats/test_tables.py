@@ -187,3 +187,22 @@ def test_nulls_stay_in_their_rows_across_chunks(read, dtype):
     table = pa.table({"x": rows[:, 0], "y": pa.array(rows[:, 1], mask=gaps)})
     got = read(table, missing="drop", chunk_bytes=80)
     assert (got.rows, got.vectors.dtype) == (rows[~gaps].tolist(), dtype)
+
+
+@pytest.mark.parametrize(
+    ("column", "message"), [({0: "a", 1: "b"}, "from a dict"), ({"a", "b"}, "a set has no order")]
+)
+def test_collections_that_are_no_columns_are_refused(column, message):
+    for data, labels in [
+        ({"x": column}, {}),
+        (np.eye(2), {"keys": column}),
+        (np.eye(2), {"attributes": {"name": column}}),
+    ]:
+        with pytest.raises(InvalidInputError, match=message):
+            open_source(data, **labels)
+
+
+@pytest.mark.parametrize("value", [b"abc", {"x": 1}])
+def test_bytes_or_a_struct_is_the_value_of_one_row(value):
+    (chunk,) = open_source([[1.0]], attributes={"value": value}).chunks()
+    assert chunk.attributes["value"].to_pylist() == [value]
