@@ -62,7 +62,7 @@ def live_chunks(
 
 def _live_vectors(part: Part, on_damage: OnDamage | None) -> Iterator[tuple[IntArray, NDArray[Any]]]:
     if isinstance(part, Pending):
-        yield part.ids, part.vectors
+        yield part.ids.copy(), part.vectors
         return
     assert isinstance(part, StoredPart)
     deleted = part.deleted(on_damage) if part.rows < part.entry.rows else None

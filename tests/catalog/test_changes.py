@@ -232,3 +232,13 @@ def test_a_misspelled_column_is_not_dropped_in_silence(path):
     engine.build(path, {"x": [1.0], "year": [1990]}, attributes=["year"])
     with engine.open(path, writable=True) as index, pytest.warns(UnusedColumnsWarning, match="yaer"):
         index.add({"x": [2.0], "yaer": [1991]})
+
+
+def test_chunks_are_the_callers_to_change(path):
+    engine.build(path, np.eye(2))
+    with engine.open(path, writable=True) as index:
+        index.add(np.ones(2))
+        for chunk in index.chunks():
+            chunk.ids[:], chunk.vectors[:] = 9, 9
+        index.compact()
+        assert index.get([0, 1, 2]).tolist() == [[1, 0], [0, 1], [1, 1]]
