@@ -18,6 +18,7 @@ from engine.catalog.database import Database
 from engine.catalog.export import Rows, rows_to_merge
 from engine.catalog.folder import sweep
 from engine.catalog.intake import Intake, Mode, require_distinct
+from engine.catalog.locking import WriterLock
 from engine.catalog.manifest import NO_IDS, PENDING, Batch, Change, Definition
 from engine.catalog.part import Part, StoredPart
 from engine.catalog.pending import Pending
@@ -38,8 +39,9 @@ if TYPE_CHECKING:
 class Draft:
     """Belongs to one thread, which holds the writer's lock. Each operation runs inside `savepoint`."""
 
-    def __init__(self, base: Commit, options: BuildOptions) -> None:
+    def __init__(self, base: Commit, options: BuildOptions, lock: WriterLock) -> None:
         self.thread = threading.get_ident()
+        self.lock = lock
         self.snapshot = base.snapshot
         self.maker = FileMaker(base.snapshot.folder, base.manifest.next_file, options)
         self._base = base

@@ -62,7 +62,7 @@ class WriterLock:
             self._close()
 
     def require_in_place(self) -> None:
-        """Raise if the writer before us moved or removed the directory."""
+        """Raise if the directory was moved or removed. The lock does not cover whatever has its name now."""
         if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._folder)):
             raise IndexBusyError(f"Another writer replaced {self._folder} meanwhile. Try again.")
 

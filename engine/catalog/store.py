@@ -146,6 +146,7 @@ class Store:
             raise ReadOnlyIndexError(f"This handle only reads. Open {self.path} with writable=True.")
         draft = self._draft
         if draft is not None and draft.thread == threading.get_ident():
+            draft.lock.require_in_place()
             with draft.savepoint():
                 yield draft
             return
@@ -154,17 +155,18 @@ class Store:
             # With no commit since our last, litter can only come from a write that began with scratch space.
             if base.summary is not self._swept_at or has_scratch(self.path):
                 sweep(self.path, base.snapshot.file_names)
-            draft = Draft(base, self._options)
+            draft = Draft(base, self._options, lock)
             try:
                 self._draft = draft
                 with draft.savepoint():
                     yield draft
                 if not lock.held:
                     raise EngineError("A transaction cannot be committed by a process forked inside it.")
+                lock.require_in_place()
                 self._publish(draft, database, base)
             except BaseException:
                 if lock.held:
-                    self._recover()
+                    self._recover(lock)
                 raise
             finally:
                 self._draft = None
@@ -193,9 +195,10 @@ class Store:
                 return  # The commit stands, and the next write tries again.
         self._swept_at = commit.summary
 
-    def _recover(self) -> None:
+    def _recover(self, lock: WriterLock) -> None:
         """A commit that raised may have taken effect, so only the catalog can say which files are litter."""
         with suppress(OSError, EngineError):
+            lock.require_in_place()
             commit = read_commit(self.path) if self._commit is None else self._catch_up()[1]
             sweep(self.path, commit.snapshot.file_names)
 

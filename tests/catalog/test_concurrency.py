@@ -187,3 +187,20 @@ def test_a_writer_notices_files_that_were_replaced_by_hand(line, path):
         with in_child(lambda victim=victim: engine.open(path, writable=True).delete([70 + victim])):
             pass
         assert len(engine.open(path)) == 96 - 4 * victim
+
+
+@pytest.mark.parametrize("rows_afterwards", [0, 3000])
+def test_a_transaction_leaves_alone_an_index_that_took_its_path(tmp_path, path, rows_afterwards):
+    engine.build(path, np.eye(3)).close()
+    engine.build(tmp_path / "other", np.ones((7, 3))).close()
+    with engine.open(path, writable=True) as index:
+        index.add(np.eye(3))
+        with pytest.raises(engine.IndexBusyError, match="replaced"), index.transaction():
+            index.add(np.eye(3))
+            path.rename(tmp_path / "old")
+            (tmp_path / "other").rename(path)
+            if rows_afterwards:
+                index.add(np.zeros((rows_afterwards, 3)))
+    for folder, rows in ((path, 7), (tmp_path / "old", 6)):
+        assert engine.verify(folder).problems == []
+        assert len(engine.open(folder)) == rows
