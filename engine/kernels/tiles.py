@@ -6,6 +6,11 @@ is a query's side: a threshold, a shift, then its code words. Row r survives a p
     max(bias[r] >> shift, bias[r]) + Σ row bytes (unsigned) × probe bytes (signed) >= threshold
 
 so a large positive bias always survives. For Hamming the sum is minus the bits that differ.
+
+AVX2 has no byte dot product, and widening each pair of products would take as long as making it.
+So it sums a *stretch* of ten words in 16 bits, modulo 2¹⁶, from a *start* that follows the probe's
+codes; the starts count as part of the sum. `engine/sketch/principal.py` chooses them so that a
+stretch can wrap only upward, which lets a row survive needlessly but never drops one.
 """
 
 from collections.abc import Callable
@@ -16,14 +21,15 @@ from numba import types
 from numba.core import cgutils
 
 from engine.kernels.compiler import I8, I16, I32, I64, Emitter, Value, instruction
-from engine.kernels.lanes import LANES, bits_of, broadcast, shuffle, vector
+from engine.kernels.lanes import LANES, bits_of, broadcast, padded, shuffle, vector
 from engine.kernels.spans import Ints, address_of
 
 TILE_ROWS = 64
 THRESHOLD, SHIFT, PROBE_HEADER = 0, 1, 2
+STRETCH_WORDS = 10
 
 _GROUPS = TILE_ROWS // LANES
-_WORDS = vector(I32)
+_WORDS, _SHORTS = vector(I32), vector(I16, 2 * LANES)
 
 Step = Callable[[Emitter, Value, Value, Value], Value]
 
@@ -32,38 +38,62 @@ class FourMasks(tuple[int, int, int, int]):
     numba_type = types.UniTuple(types.int64, 4)
 
 
+def probe_words(code_bytes: int) -> int:
+    """Room for a probe, whose codes are written sixteen at a time."""
+    return PROBE_HEADER + padded(code_bytes) // 4 + code_bytes // 4 // STRETCH_WORDS + 1
+
+
 def _has_byte_dot(emit: Emitter) -> bool:
     return emit.has("avx512vnni") or emit.has("avxvnni")
 
 
-def _by_halves(emit: Emitter, operation: Callable[..., Value], *operands: Value) -> Value:
-    halves = [operation(*(shuffle(emit, each, range(at, at + 8)) for each in operands)) for at in (0, 8)]
-    return shuffle(emit, halves[0], range(LANES), halves[1])
+def _sums_stretches(emit: Emitter) -> bool:
+    return emit.has("avx2") and not _has_byte_dot(emit)
 
 
-def _dot_avx_vnni(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
-    count = sums.type.count
-    operands = (emit.bitcast(each, vector(I8, 4 * count)) for each in (rows, probe))
-    return emit.call_named(f"llvm.x86.avx512.vpdpbusd.{32 * count}", sums.type, sums, *operands)
+@instruction(bool)
+def sums_stretches(emit: Emitter) -> Value:
+    """Whether this CPU needs a probe's starts."""
+    return ir.IntType(1)(_sums_stretches(emit))
 
 
-def _dot_avx2(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
-    count = sums.type.count
-    names = (
-        ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-        if count == 8
-        else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
-    )
-    operands = (emit.bitcast(each, vector(I8, 4 * count)) for each in (rows, probe))
-    pairs = emit.call_named(f"llvm.x86.{names[0]}", vector(I16, 2 * count), *operands)
-    return emit.add(
-        sums, emit.call_named(f"llvm.x86.{names[1]}", sums.type, pairs, broadcast(emit, I16(1), 2 * count))
-    )
+def _x86(emit: Emitter, whole: str, half: str, is_whole: bool, result: Any, *operands: Value) -> Value:
+    """One 512-bit instruction, or its 256-bit form on each half."""
+    if is_whole:
+        return emit.call_named(f"llvm.x86.{whole}", result, *operands)
+    halves = []
+    for number in (0, 1):
+        sizes = [each.type.count // 2 for each in operands]
+        parts = (
+            shuffle(emit, a, range(number * n, (number + 1) * n))
+            for a, n in zip(operands, sizes, strict=True)
+        )
+        halves.append(emit.call_named(f"llvm.x86.{half}", vector(result.element, result.count // 2), *parts))
+    return shuffle(emit, halves[0], range(result.count), halves[1])
+
+
+def _as_bytes(emit: Emitter, *words: Value) -> list[Value]:
+    return [emit.bitcast(each, vector(I8, 4 * LANES)) for each in words]
+
+
+def _dot_vnni(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
+    names = "avx512.vpdpbusd.512", "avx512.vpdpbusd.256"
+    return _x86(emit, *names, emit.has("avx512vnni"), _WORDS, sums, *_as_bytes(emit, rows, probe))
+
+
+def _dot_in_shorts(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
+    names = "avx512.pmaddubs.w.512", "avx2.pmadd.ub.sw"
+    return emit.add(sums, _x86(emit, *names, emit.has("avx512bw"), _SHORTS, *_as_bytes(emit, rows, probe)))
+
+
+def _pairs_added(emit: Emitter, shorts: Value) -> Value:
+    names, ones = ("avx512.pmaddw.d.512", "avx2.pmadd.wd"), broadcast(emit, I16(1), 2 * LANES)
+    return _x86(emit, *names, emit.has("avx512bw"), _WORDS, shorts, ones)
 
 
 def _dot_portable(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
-    shorts, eight = vector(I16, 2 * LANES), broadcast(emit, I16(8), 2 * LANES)
-    rows, probe = emit.bitcast(rows, shorts), emit.bitcast(probe, shorts)
+    eight = broadcast(emit, I16(8), 2 * LANES)
+    rows, probe = emit.bitcast(rows, _SHORTS), emit.bitcast(probe, _SHORTS)
     for row_half, probe_half in ((emit.shl(rows, eight), emit.shl(probe, eight)), (rows, probe)):
         factors = (emit.lshr(row_half, eight), emit.ashr(probe_half, eight))
         products = emit.mul(*(emit.sext(each, vector(I32, 2 * LANES)) for each in factors))
@@ -72,23 +102,8 @@ def _dot_portable(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Valu
     return sums
 
 
-def _dot(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
-    if not emit.has("avx2"):
-        return _dot_portable(emit, sums, rows, probe)
-    step = _dot_avx_vnni if _has_byte_dot(emit) else _dot_avx2
-    if emit.has("avx512vnni" if _has_byte_dot(emit) else "avx512bw"):
-        return step(emit, sums, rows, probe)
-    return _by_halves(emit, lambda *halves: step(emit, *halves), sums, rows, probe)
-
-
 def _differing_bits(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
     return emit.sub(sums, emit.call_named("llvm.ctpop.v16i32", _WORDS, emit.xor(rows, probe)))
-
-
-@instruction(int)
-def greatest_probe_code(emit: Emitter) -> Value:
-    """AVX2 adds two products in 16 bits, which 255 × 64 × 2 just fits."""
-    return I64(63 if emit.has("avx2") and not _has_byte_dot(emit) else 127)
 
 
 def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: list[Value]) -> list[Value]:
@@ -105,6 +120,25 @@ def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: li
     def probe_word(start: Value, index: Value) -> Value:
         return broadcast(emit, read(probes, emit.add(start, index), I32, 1))
 
+    def add_products(cells: dict[tuple[int, int], Value], first_word: Value, end_word: Value) -> None:
+        with cgutils.for_range(emit.builder, end_word, first_word) as loop:
+            rows = {group: rows_of(emit.add(loop.index, I64(1)), group) for group in groups}
+            codes = [probe_word(start, emit.add(loop.index, I64(PROBE_HEADER))) for start in starts]
+            for (group, probe), cell in cells.items():
+                emit.store(step(emit, emit.load(cell), rows[group], codes[probe]), cell)
+
+    def add_stretches(cells: dict[tuple[int, int], Value]) -> None:
+        stretches = emit.udiv(emit.add(words, I64(STRETCH_WORDS - 1)), I64(STRETCH_WORDS))
+        with cgutils.for_range(emit.builder, stretches) as loop:
+            at = emit.add(emit.add(words, I64(PROBE_HEADER)), loop.index)
+            initial = [emit.bitcast(probe_word(start, at), _SHORTS) for start in starts]
+            shorts = {key: cgutils.alloca_once_value(emit.builder, initial[key[1]]) for key in cells}
+            first_word = emit.mul(loop.index, I64(STRETCH_WORDS))
+            end_word = emit.call_named("llvm.smin.i64", I64, emit.add(first_word, I64(STRETCH_WORDS)), words)
+            add_products(shorts, first_word, end_word)
+            for key, cell in cells.items():
+                emit.store(emit.add(emit.load(cell), _pairs_added(emit, emit.load(shorts[key]))), cell)
+
     masks = [I64(0)] * len(starts)
     for first in range(0, _GROUPS, together):
         groups = range(first, first + together)
@@ -115,11 +149,10 @@ def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: li
                 shifted = emit.ashr(bias, probe_word(start, I64(SHIFT)))
                 initial = emit.select(emit.icmp_signed(">", bias, shifted), bias, shifted)
                 sums[group, probe] = cgutils.alloca_once_value(emit.builder, initial)
-        with cgutils.for_range(emit.builder, words) as loop:
-            rows = {group: rows_of(emit.add(loop.index, I64(1)), group) for group in groups}
-            codes = [probe_word(start, emit.add(loop.index, I64(PROBE_HEADER))) for start in starts]
-            for (group, probe), cell in sums.items():
-                emit.store(step(emit, emit.load(cell), rows[group], codes[probe]), cell)
+        if step is _dot_in_shorts:
+            add_stretches(sums)
+        else:
+            add_products(sums, I64(0), words)
         for probe, start in enumerate(starts):
             flags = [
                 emit.icmp_signed(">=", emit.load(sums[g, probe]), probe_word(start, I64(THRESHOLD)))
@@ -137,8 +170,9 @@ def _either_survivors(
     emit: Emitter, hamming: Value, tile: Value, probes: Value, starts: list[Value]
 ) -> Value:
     masks = cgutils.alloca_once(emit.builder, ir.ArrayType(I64, len(starts)))
+    dot = _dot_in_shorts if _sums_stretches(emit) else _dot_vnni if _has_byte_dot(emit) else _dot_portable
     with emit.if_else(hamming, likely=False) as branches:
-        for branch, step in zip(branches, (_differing_bits, _dot), strict=True):
+        for branch, step in zip(branches, (_differing_bits, dot), strict=True):
             with branch:
                 emit.store(
                     cgutils.pack_array(emit.builder, _survivors(emit, step, tile, probes, starts)), masks

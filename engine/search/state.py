@@ -149,6 +149,7 @@ class Search(Struct):
     sorting: Doubles
     offsets: Floats
     fine_bounds: Floats
+    fine_errors: Floats
     accessed: PageSet
     frontier: Floats
     opened: Longs

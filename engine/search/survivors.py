@@ -6,6 +6,7 @@ They wait until there are a few hundred, so that their reads overlap, from memor
 import math
 
 from engine.kernels.compiler import inline, kernel
+from engine.kernels.lanes import LANES, load, store
 from engine.kernels.scalars import count_ones, lesser, lowest_one, payload_of, quotient, ranked
 from engine.kernels.spans import Bytes, part, prefetch
 from engine.pager.reading import announce, read_page
@@ -13,7 +14,7 @@ from engine.search.admission import window_bits
 from engine.search.settle import can_afford, expect_row, leaf_page, settle, settle_candidates
 from engine.search.state import CANDIDATES, DISTANCES, SCAN_SURVIVORS, SKETCH_PAGES, SURVIVOR_BATCH, Search
 from engine.segment.reader import SegmentView
-from engine.sketch.principal import fine_lower_bound
+from engine.sketch.principal import fine_error, fine_lower_bounds, fine_squares
 from engine.sketch.space import UNBOUNDED
 
 # Waiting longer orders more candidates at once, but scans with a staler reach meanwhile.
@@ -36,19 +37,30 @@ def _fine_sketch(segment: SegmentView, position: int, page: int) -> Bytes:
 @inline
 def _pass_fine_sketches(search: Search, count: int) -> int:
     """Keep the survivors whose fine bound is within reach. With no branch on that, their work overlaps."""
-    segment, survivors, bounds, kept = search.task.segment, search.survivors, search.fine_bounds, 0
+    segment, survivors, bounds, errors = (
+        search.task.segment,
+        search.survivors,
+        search.fine_bounds,
+        search.fine_errors,
+    )
     for index in range(count):
         survivor = survivors[index]
         query, position = search.queries[survivor >> 32], payload_of(survivor)
         page = _fine_page(segment, position)
         if can_afford(query, page, page, query.reserve):
             query.counters[SKETCH_PAGES] += read_page(segment.file, query.pages, page)
-            bounds[index] = fine_lower_bound(segment.model, _fine_sketch(segment, position, page), query.fine)
+            sketch = _fine_sketch(segment, position, page)
+            bounds[index] = fine_squares(segment.model, sketch, query.fine)
+            errors[index] = fine_error(segment.model.shape, sketch)
         else:
-            bounds[index] = math.inf
+            bounds[index], errors[index] = math.inf, 0.0
+    for at in range(0, count, LANES):
+        store(bounds, at, fine_lower_bounds(segment.model.shape, load(bounds, at), load(errors, at)))
+    kept = 0
     for index in range(count):
-        survivors[kept], bounds[kept] = survivors[index], bounds[index]
-        kept += bounds[index] <= search.queries[survivors[index] >> 32].reach
+        survivor, bound = survivors[index], bounds[index]
+        survivors[kept], bounds[kept] = survivor, bound
+        kept += bound <= search.queries[survivor >> 32].reach
     return kept
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from engine.kernels.heaps import SORTING_ROOM
 from engine.kernels.lanes import padded
 from engine.kernels.spans import aligned_zeros
-from engine.kernels.tiles import PROBE_HEADER, TILE_ROWS
+from engine.kernels.tiles import TILE_ROWS, probe_words
 from engine.pager.mapping import empty_page_set
 from engine.pager.nodes import MAX_HEIGHT
 from engine.search.state import MOST_SEEDS, MOST_UPPER_BOUNDS, SURVIVOR_BATCH, Queries, Search
@@ -39,7 +39,7 @@ class Workspaces:
             "floats_each": max(
                 padded(each.tree_axes) + max(each.fine_bytes, MOST_UPPER_BOUNDS) for each in self._shapes
             ),
-            "probe_each": PROBE_HEADER + max(padded(each.coarse_bytes) for each in self._shapes) // 4,
+            "probe_each": max(probe_words(each.coarse_bytes) for each in self._shapes),
             "candidates_each": candidates,
         }
         # Larger indexes need more bits per query to count pages, so fewer queries share a sweep.
@@ -64,7 +64,8 @@ class Workspaces:
             row=aligned_zeros(each["values_each"], np.float64),
             offsets=aligned_zeros(each["floats_each"], np.float32),
             sorting=aligned_zeros(SORTING_ROOM, np.float64),
-            fine_bounds=np.empty(SURVIVOR_BATCH + TILE_ROWS, np.float32),
+            fine_bounds=np.zeros(SURVIVOR_BATCH + TILE_ROWS, np.float32),
+            fine_errors=np.zeros(SURVIVOR_BATCH + TILE_ROWS, np.float32),
             accessed=empty_page_set(self._pages),
             frontier=aligned_zeros(self._nodes * FRONTIER_WORDS, np.float32),
             opened=np.empty(self._nodes, np.int64),

@@ -15,6 +15,7 @@ import math
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import (
     LANES,
+    Lanes,
     WideLanes,
     absolute,
     greatest,
@@ -28,13 +29,14 @@ from engine.kernels.lanes import (
     rounded,
     splat,
     splat_wide,
+    square_root,
     store,
     total,
 )
-from engine.kernels.scalars import greater, lesser, low_ones
-from engine.kernels.spans import Bytes, Floats, Ints, as_bytes, part
+from engine.kernels.scalars import greater, lesser, low_ones, nearest_whole, quotient
+from engine.kernels.spans import Bytes, Doubles, Floats, Ints, as_bytes, part
 from engine.kernels.structs import Struct
-from engine.kernels.tiles import PROBE_HEADER, SHIFT, greatest_probe_code
+from engine.kernels.tiles import PROBE_HEADER, SHIFT, STRETCH_WORDS, sums_stretches
 from engine.sketch.model import Model, Shape
 from engine.sketch.space import Point, coarse_head_of, head_of
 
@@ -42,6 +44,9 @@ ANY_ERROR = 255
 _LOOSE = 1 << 30
 _THRESHOLD_RANGE = float(1 << 29)
 _MAX_SHIFT = 30
+# Near rows make large sums, and hardly any row makes a very negative one. So a stretch is given the
+# 2¹⁶ values up to this one, not those around zero.
+_GREATEST_STRETCH = 49151
 
 
 class ProbeTerms(Struct):
@@ -52,7 +57,8 @@ class ProbeTerms(Struct):
     error: float
     head_squares: float
     code_squares: float
-    code_sum: float
+    offset: float
+    """What the scan's sum holds beyond q·x."""
 
 
 @inline
@@ -96,6 +102,44 @@ def encode_fine(model: Model, point: Point, out: Bytes) -> None:
     out[shape.fine_bytes - 1] = int(lesser(error_code, float(ANY_ERROR)))
 
 
+@inline
+def _write_starts(shape: Shape, probe: Ints, terms: ProbeTerms) -> bool:
+    """Start each 16-bit sum so that it cannot wrap downward. False if the codes are too large for that."""
+    words, fits = shape.coarse_bytes >> 2, True
+    for first in range(0, words, STRETCH_WORDS):
+        starts = 0
+        for half in range(2):  # one sum takes each word's low two bytes, and another its high two
+            code_sum = sizes = squares = 0
+            for word in range(first, lesser(first + STRETCH_WORDS, words)):
+                pair = probe[PROBE_HEADER + word] >> 16 * half
+                low, high = pair << 56 >> 56, pair << 48 >> 56
+                code_sum, sizes = code_sum + low + high, sizes + abs(low) + abs(high)
+                squares += low * low + high * high
+            # Neither product is exceeded by q·x for any row that is not loose.
+            fits &= lesser(127.0 * sizes, shape.coarse_norm * math.sqrt(squares)) <= _GREATEST_STRETCH - 1
+            start = 32767 - _GREATEST_STRETCH - 128 * code_sum
+            starts |= (start & 0xFFFF) << 16 * half
+            terms.offset += start
+        probe[PROBE_HEADER + words + quotient(first, STRETCH_WORDS)] = starts
+    return fits
+
+
+@inline
+def _write_codes(head: Doubles, shift: int, limit: float, probe: Ints, terms: ProbeTerms) -> None:
+    probe[SHIFT], terms.scale = shift, 1 << shift
+    codes = as_bytes(part(probe, PROBE_HEADER, len(probe) - PROBE_HEADER))
+    errors = head_squares = code_squares = code_sum = splat_wide(0.0)
+    for axis in range(0, len(head), LANES):
+        steps = load_wide(head, axis)
+        code = _clipped(steps * splat_wide(1.0 / terms.scale), -limit, limit)
+        store(codes, axis, code)
+        error = steps - code * splat_wide(terms.scale)
+        errors, head_squares = multiply_add(error, error, errors), multiply_add(steps, steps, head_squares)
+        code_squares, code_sum = multiply_add(code, code, code_squares), code_sum + code
+    terms.error, terms.head_squares = math.sqrt(total(errors)), total(head_squares)
+    terms.code_squares, terms.offset = total(code_squares), 128.0 * total(code_sum)
+
+
 @kernel
 def prepare_probe(model: Model, point: Point, probe: Ints, terms: ProbeTerms, fine_query: Floats) -> None:
     """Code a query for both sketches. One far outside the rows' range gets a coarser scale, not clipped."""
@@ -108,21 +152,15 @@ def prepare_probe(model: Model, point: Point, probe: Ints, terms: ProbeTerms, fi
         )
         store(head, axis, steps)
         largest = maximum(largest, absolute(steps))
-    limit, shift = float(greatest_probe_code()), 0
+    # AVX2 adds two products in 16 bits, which 255 × 64 × 2 just fits.
+    limit, shift = 63.0 if sums_stretches() else 127.0, 0
     while shift < _MAX_SHIFT and greatest(largest) > (limit + 0.5) * (1 << shift):
         shift += 1
-    probe[SHIFT], terms.scale = shift, 1 << shift
-    codes = as_bytes(part(probe, PROBE_HEADER, len(probe) - PROBE_HEADER))
-    errors = head_squares = code_squares = code_sum = splat_wide(0.0)
-    for axis in range(0, len(head), LANES):
-        steps = load_wide(head, axis)
-        code = _clipped(steps / splat_wide(terms.scale), -limit, limit)
-        store(codes, axis, code)
-        error = steps - code * splat_wide(terms.scale)
-        errors, head_squares = multiply_add(error, error, errors), multiply_add(steps, steps, head_squares)
-        code_squares, code_sum = multiply_add(code, code, code_squares), code_sum + code
-    terms.error, terms.head_squares = math.sqrt(total(errors)), total(head_squares)
-    terms.code_squares, terms.code_sum = total(code_squares), total(code_sum)
+    while True:
+        _write_codes(head, shift, limit, probe, terms)
+        if not sums_stretches() or _write_starts(shape, probe, terms):
+            break
+        shift, limit = (shift + 1, limit) if shift < _MAX_SHIFT else (shift, nearest_whole(limit / 2))
     if shape.fine_bytes:
         head = head_of(shape, point, shape.fine_axes, shape.fine_bytes)
         for axis in range(0, len(head), LANES):
@@ -143,17 +181,29 @@ def coarse_threshold(shape: Shape, terms: ProbeTerms, reach: float) -> int:
     )
     by_product = terms.head_squares - radius * radius - 2.0 * terms.error * shape.coarse_norm
     rounding = terms.head_squares * 2.0**-40
-    threshold = (greater(by_triangle, by_product) - rounding) / (2.0 * terms.scale) + 128.0 * terms.code_sum
+    threshold = (greater(by_triangle, by_product) - rounding) / (2.0 * terms.scale) + terms.offset
     # Less one for the bias's shift and one for the conversion, which both round.
     return int(lesser(greater(threshold, -_THRESHOLD_RANGE), _THRESHOLD_RANGE)) - 2
 
 
 @inline
-def fine_lower_bound(model: Model, sketch: Bytes, fine_query: Floats) -> float:
+def fine_squares(model: Model, sketch: Bytes, fine_query: Floats) -> float:
+    """The squared length from the query's head to the decoded head."""
     squares = splat(0.0)
     for axis in range(0, len(sketch), LANES):
         gap = multiply_add(load_codes(sketch, axis), load(model.fine_steps, axis), load(fine_query, axis))
         squares = multiply_add(gap, gap, squares)
+    return total(squares)
+
+
+@inline
+def fine_error(shape: Shape, sketch: Bytes) -> float:
     code = sketch[len(sketch) - 1]
-    error = math.inf if code == ANY_ERROR else code * code * model.shape.fine_error_step
-    return greater(math.sqrt(total(squares)) * (1.0 - model.shape.relative_slack) - error, 0.0)
+    return math.inf if code == ANY_ERROR else code * code * shape.fine_error_step
+
+
+@inline
+def fine_lower_bounds(shape: Shape, squares: Lanes, errors: Lanes) -> Lanes:
+    """Of sixteen rows. The second slack pays for rounding the errors and the difference to float32."""
+    lengths = square_root(squares) * splat(1.0 - shape.relative_slack - 2.0**-21)
+    return maximum(lengths - errors, splat(0.0))
