@@ -12,6 +12,7 @@ from engine.kernels.spans import Bytes, Doubles, Ints, Longs, add_atomically, as
 from engine.kernels.tiles import PROBE_HEADER, SHIFT
 from engine.pager.counter import empty, empty_into
 from engine.pager.reading import read_pages
+from engine.search.screening import screen_listed
 from engine.search.settle import (
     can_afford,
     farthest_hit,
@@ -21,11 +22,13 @@ from engine.search.settle import (
     tighten,
 )
 from engine.search.state import (
+    BY_TREE,
     COUNT,
     COUNTERS,
     DISK_ACCESSES,
     HITS,
     LEAF_PAGES,
+    MEASURED,
     MOST_SEEDS,
     MOST_UPPER_BOUNDS,
     NEAREST,
@@ -33,6 +36,7 @@ from engine.search.state import (
     NODE_PAGES,
     OTHER_PAGES,
     RUN_ROWS,
+    SCREENED,
     SKETCH_PAGES,
     Query,
     Search,
@@ -58,18 +62,20 @@ def _take_slot(search: Search, slot: int) -> Query:
     query.candidates = part(search.candidates, slot * search.candidates_each, search.candidates_each)
     query.seeds = part(search.seeds, slot * MOST_SEEDS, MOST_SEEDS)
     floats = part(search.floats, slot * search.floats_each, search.floats_each)
-    point = (shape.tree_axes + 15) & -LANES
+    is_screened = search.route == SCREENED
+    point = ((shape.dimensions if is_screened else shape.tree_axes) + 15) & -LANES
     query.point = part(floats, 0, point)
     query.fine = part(floats, point, shape.fine_bytes)
     query.upper_bounds = part(floats, point, 0)
     task = search.task
     is_plain_knn = (task.goal == NEAREST) & (task.eps == 0.0) & (task.after_distance == -math.inf)
     is_plain_knn &= task.page_limit == NO_PAGE_LIMIT
-    if is_plain_knn & (shape.sketch == GRID) & (task.k <= MOST_UPPER_BOUNDS):
+    if is_plain_knn & (is_screened | (shape.sketch == GRID)) & (task.k <= MOST_UPPER_BOUNDS):
         query.upper_bounds = part(floats, point, (task.k + 15) & -LANES)
         for at in range(0, task.k, LANES):
             store(query.upper_bounds, at, splat(math.inf))
     query.candidate_count = query.seed_count = query.seeded_nodes = 0
+    query.shares_leaves = is_screened
     query.is_heap = query.leaf.end = query.id_page.end = 0
     return query
 
@@ -104,16 +110,24 @@ def _begin(search: Search, query: Query) -> bool:
     if task.goal == NEAREST and counters[HITS] == task.k:
         query.limit = farthest_hit(query, task.k)
     query.reach, query.certain_reach, query.slack, query.product_unit = UNBOUNDED, 0.0, UNBOUNDED, 1.0
-    uses_tree = segment.root >= 0 and not len(task.listed)
-    if uses_tree or len(model.scales):
+    uses_tree = segment.root >= 0 and search.route == BY_TREE
+    is_placed = uses_tree or search.route == SCREENED
+    if is_placed or len(model.scales):
         first, last = segment.regions.model, segment.regions.sketches - 1
+        if not uses_tree:  # the scales and the centre come first
+            last = first + quotient(8 * (len(model.scales) + len(model.centre)) - 1, segment.file.block_size)
         if not can_afford(query, first, last, 0):
             return False
         counters[SKETCH_PAGES] += read_pages(segment.file, query.pages, first, last)
-    if not uses_tree:
+    if not is_placed:
         return True
-    place(model, query.values, True, shape.rotated_axes, search.point)
+    place(model, query.values, True, shape.rotated_axes * uses_tree, search.point)
     query.slack, query.product_unit = search.point.slack, search.point.product_unit
+    if not uses_tree:
+        for axis in range(0, len(query.point), LANES):
+            store(query.point, axis, load_wide(search.point.centred, axis))
+        tighten(search, query)
+        return True
     write_tree_point(shape, search.point, query.point)
     if shape.sketch == PRINCIPAL:
         prepare_probe(model, search.point, query.probe, query.terms, query.fine)
@@ -139,7 +153,9 @@ def _start_alone(search: Search, slots: Ints) -> bool:
         query.counters[RUN_ROWS] += task.segment.positions
         settle_range(search, query, 0, task.segment.positions)
         return True
-    if len(task.listed):
+    if search.route == SCREENED:
+        return False
+    if search.route == MEASURED:
         query.counters[RUN_ROWS] += len(task.listed)
         # The first query leaves them in the CPU's cache for the rest.
         settle_all(search, query, task.listed, query.number == 0)
@@ -187,6 +203,7 @@ def search_segment(
     empty(search.accessed)
     if task.is_first:
         search.found = 0
+    search.route = SCREENED if lesser(count, len(search.queries)) >= task.least_screened else task.lone_route
     number = 0
     while number < count:
         # A query that is done leaves its slot to the next; the others wait for one shared sweep.
@@ -205,7 +222,10 @@ def search_segment(
             number += 1
         if waiting:
             search.is_shared_sweep = waiting > 1
-            sweep(search, waiting)
+            if search.route == SCREENED:
+                screen_listed(search, waiting)
+            else:
+                sweep(search, waiting)
             for slot in range(waiting):
                 _finish(search, search.queries[slot])
     if task.is_last and search.found <= len(search.found_ids):

@@ -15,16 +15,15 @@ from engine.pager.mapping import empty_page_set
 from engine.pager.reading import DamagedPageError
 from engine.search.driver import group_found, search_segment
 from engine.search.request import Request
+from engine.search.routes import NEVER, may_share
 from engine.search.state import (
     COUNT,
     COUNTERS,
     HITS,
-    NO_PAGE_LIMIT,
     OTHER_PAGES,
     Search,
     Task,
 )
-from engine.search.strategies import AUTO
 from engine.search.tasks import Searched, tasks_for
 from engine.search.workspace import Workspaces, candidate_room
 from engine.settings import STORED_TYPES
@@ -100,10 +99,11 @@ class Plan:
         tasks = tasks_for(request, parts, k, totals, filter_pages)
         self.segments, self._tasks = [segment for segment, _ in tasks], [task for _, task in tasks]
         self._is_costly = any(task.seed_rows >= 0 and task.segment.root >= 0 for task in self._tasks)
+        self._least_screened = min((task.least_screened for task in self._tasks), default=NEVER)
         if self._tasks:
             self._search_segment = search_segment.compiled
             segments, room = [segment for segment, _, _ in parts], candidate_room(k)
-            sweeps = self._is_costly and request.strategy == AUTO and request.max_pages == NO_PAGE_LIMIT
+            sweeps = (self._is_costly and may_share(request)) or self._least_screened < NEVER
             for shares_sweeps in {False, sweeps} - {key[0] for key in list(workspaces) if key[1] == room}:
                 workspaces[shares_sweeps, room] = Workspaces(segments, shares_sweeps, room)
             self._alone, self._together = workspaces[False, room], workspaces[sweeps, room]
@@ -137,8 +137,9 @@ class Plan:
 
     def _in_chunks(self, count: int, threads: int | None, work: Callable[[Search, slice], None]) -> None:
         threads = thread_count(threads)
-        pool = self._alone if count == 1 else self._together
-        if self._is_costly:
+        is_screened = count >= self._least_screened
+        pool = self._together if is_screened or (self._is_costly and count > 1) else self._alone
+        if self._is_costly or is_screened:
             chunks = _equal_chunks(count, pool.slots if pool.slots > 1 else _COSTLY_DESCENTS_AT_ONCE, threads)
         else:
             chunks = _shrinking_chunks(count, min(threads, 1 + count // _LEAST_DESCENTS_SHARED_OUT))

@@ -6,24 +6,20 @@ from engine.kernels.lanes import (
     LANES,
     Lanes,
     at_most,
-    lane,
-    load,
     maximum,
-    minimum,
-    shifted_up,
     splat,
-    store,
     store_ranked,
 )
 from engine.kernels.norms import length_of, reduced_length
-from engine.kernels.scalars import count_ones, greater, lesser, low_ones, lowest_one, quotient
-from engine.kernels.spans import Bytes, Floats, Ints, Longs, as_ints, part, prefetch
+from engine.kernels.scalars import count_ones, lesser, low_ones, lowest_one, quotient
+from engine.kernels.spans import Bytes, Ints, Longs, as_ints, part, prefetch
 from engine.kernels.tiles import TILE_ROWS, survivors_of_four, survivors_of_one
 from engine.pager.counter import add_pages, bits_in_word
 from engine.pager.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
 from engine.pager.reading import read_pages
 from engine.search.admission import allowed_between, allowed_bits, window_bits
 from engine.search.settle import (
+    keep_upper_bounds,
     settle_candidates,
     settle_identical,
     settle_range,
@@ -41,7 +37,7 @@ from engine.search.survivors import refine_survivors
 from engine.segment.reader import SegmentView
 from engine.sketch.grid import grid_distances, grid_step, offsets_from
 from engine.sketch.model import BITS, GRID, NO_SKETCH
-from engine.sketch.space import UNBOUNDED, widened
+from engine.sketch.space import UNBOUNDED
 
 # The CPU's own prefetcher stops at the end of each page of memory.
 _WORDS_AHEAD = 1024
@@ -55,31 +51,8 @@ def run_offset(segment: SegmentView, run: int) -> int:
 
 
 @inline
-def _inserted(ascending: Lanes, value: float) -> Lanes:
-    """The sixteen least of these and one more, with no branch on where it goes."""
-    return minimum(maximum(shifted_up(ascending), splat(value)), ascending)
-
-
-@inline
-def _keep_least(ascending: Floats, values: Lanes, chosen: int) -> None:
-    """Insert the chosen lanes into a list of fixed length. What one block pushes out enters the next."""
-    least = load(ascending, 0)
-    while chosen:
-        value = lane(values, lowest_one(chosen))
-        chosen &= chosen - 1
-        pushed_out = greater(value, lane(least, LANES - 1))
-        least = _inserted(least, value)
-        for at in range(LANES, len(ascending), LANES):
-            block = load(ascending, at)
-            store(ascending, at, _inserted(block, pushed_out))
-            pushed_out = greater(pushed_out, lane(block, LANES - 1))
-    store(ascending, 0, least)
-
-
-@inline
 def _take_near(search: Search, query: Query, first: int, near: int, estimates: Lanes, error: float) -> None:
     """Make candidates of a group's near rows, and bring the reach down to what they promise."""
-    shape = search.task.segment.model.shape
     query.counters[SCAN_SURVIVORS] += count_ones(near)
     if query.certain_reach > error:
         certain = near & at_most(estimates, splat(query.certain_reach - error))
@@ -88,10 +61,7 @@ def _take_near(search: Search, query: Query, first: int, near: int, estimates: L
     lower_bounds = maximum(estimates - splat(error), splat(0.0))
     query.candidate_count += store_ranked(query.candidates, query.candidate_count, lower_bounds, first, near)
     if len(query.upper_bounds):
-        _keep_least(query.upper_bounds, estimates + splat(error), near)
-        # Once to cover those k rows' ideal distances, and again for whatever ties with them.
-        ideal = widened(shape, query.upper_bounds[search.task.k - 1], query.slack)
-        query.reach = lesser(query.reach, widened(shape, ideal, query.slack))
+        keep_upper_bounds(search, query, estimates + splat(error), near)
     if query.candidate_count > len(query.candidates) - LANES:
         settle_candidates(search, query)
 

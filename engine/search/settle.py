@@ -5,14 +5,16 @@ import math
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.distances import distance
 from engine.kernels.heaps import heapify_hits, precedes, sink, sink_hit
+from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, minimum, shifted_up, splat, store
 from engine.kernels.rows import widen
 from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, quotient, rank_of, ranked
-from engine.kernels.spans import Longs, as_longs, part, prefetch
+from engine.kernels.spans import Floats, Longs, as_longs, part, prefetch
 from engine.kernels.tiles import THRESHOLD
 from engine.pager.counter import pages_missing
 from engine.pager.reading import announce, read_page
 from engine.search.admission import allowed_between, allowed_bits, window_bits
 from engine.search.state import (
+    BY_TREE,
     CANDIDATES,
     COUNT,
     DISTANCES,
@@ -47,10 +49,44 @@ def tighten(search: Search, query: Query) -> None:
         query.counters[UNPROVEN] |= limit < query.limit
     length = length_of_distance(shape, limit, query.product_unit)
     query.reach = lesser(query.reach, widened(shape, length, query.slack))
+    if search.route != BY_TREE:
+        return
     if shape.sketch == PRINCIPAL:
         query.probe[THRESHOLD] = coarse_threshold(shape, query.terms, query.reach)
     elif shape.sketch == BITS:
         query.probe[THRESHOLD] = -int(lesser(limit, 1e9))
+
+
+@inline
+def _inserted(ascending: Lanes, value: float) -> Lanes:
+    """The sixteen least of these and one more, with no branch on where it goes."""
+    return minimum(maximum(shifted_up(ascending), splat(value)), ascending)
+
+
+@inline
+def _keep_least(ascending: Floats, values: Lanes, chosen: int) -> None:
+    """Insert the chosen lanes into a list of fixed length. What one block pushes out enters the next."""
+    least = load(ascending, 0)
+    while chosen:
+        value = lane(values, lowest_one(chosen))
+        chosen &= chosen - 1
+        pushed_out = greater(value, lane(least, LANES - 1))
+        least = _inserted(least, value)
+        for at in range(LANES, len(ascending), LANES):
+            block = load(ascending, at)
+            store(ascending, at, _inserted(block, pushed_out))
+            pushed_out = greater(pushed_out, lane(block, LANES - 1))
+    store(ascending, 0, least)
+
+
+@inline
+def keep_upper_bounds(search: Search, query: Query, bounds: Lanes, chosen: int) -> None:
+    """Bring the reach down to what these rows, none of which was given before, promise."""
+    shape = search.task.segment.model.shape
+    _keep_least(query.upper_bounds, bounds, chosen)
+    # Once to cover those k rows' ideal distances, and again for whatever ties with them.
+    ideal = widened(shape, query.upper_bounds[search.task.k - 1], query.slack)
+    query.reach = lesser(query.reach, widened(shape, ideal, query.slack))
 
 
 @inline
@@ -101,7 +137,7 @@ def _turn_to_leaf(segment: SegmentView, query: Query, position: int, rows_end: i
     page, leaf = leaf_page(segment, position), query.leaf
     if not can_afford(query, page, page, 0):
         return False
-    is_new = read_page(segment.file, query.pages, page)
+    is_new = 0 if query.shares_leaves else read_page(segment.file, query.pages, page)
     leaf.start = (page - segment.regions.leaves) * segment.regions.page_size
     leaf.end = lesser(leaf.start + segment.regions.page_size, rows_end)
     leaf.origin = _leaf_origin(segment, page)
@@ -123,15 +159,24 @@ def _turn_to_ids(segment: SegmentView, query: Query, position: int) -> bool:
 
 
 @inline
-def _measure(search: Search, query: Query, position: int, rows_end: int) -> float:
-    """The row's distance, or NaN if its leaf is beyond the budget. No leaf holds rows past `rows_end`."""
+def load_row(search: Search, query: Query, position: int, rows_end: int) -> bool:
+    """Widen a row into `search.row`, unless its leaf is beyond the budget. No leaf goes past `rows_end`."""
     segment, shape = search.task.segment, search.task.segment.model.shape
     if not _holds(query.leaf, position) and not _turn_to_leaf(segment, query, position, rows_end):
-        return math.nan
-    query.counters[DISTANCES] += 1
+        return False
     content = part(segment.file.data, query.leaf.origin + position * shape.row_bytes, shape.row_bytes)
     widen(content, shape.stored_type, shape.columns, search.row)
-    return distance(shape.metric, query.values, search.row, segment.model.scales)
+    return True
+
+
+@inline
+def _measure(search: Search, query: Query, position: int, rows_end: int) -> float:
+    """The row's distance, or NaN if its leaf is beyond the budget."""
+    model = search.task.segment.model
+    if not load_row(search, query, position, rows_end):
+        return math.nan
+    query.counters[DISTANCES] += 1
+    return distance(model.shape.metric, query.values, search.row, model.scales)
 
 
 @inline

@@ -11,6 +11,9 @@ from engine.sketch.space import Point
 
 NEAREST, WITHIN, COUNT = range(3)
 
+# The routes to a segment's rows: down its tree, or straight to the listed rows, alone or together.
+BY_TREE, MEASURED, SCREENED = range(3)
+
 # The columns of a query's counters.
 (
     HITS,
@@ -58,7 +61,12 @@ class Task(Struct):
     allowed_before: Ints
     """For each word of `allowed`, the bits set in earlier ones."""
     listed: Longs
-    """If not empty, the only allowed positions: so few that the tree is not worth reading."""
+    """If not empty, the only allowed positions: so few that the tree may not be worth reading."""
+    lone_route: int
+    """How queries go if they are fewer than `least_screened`."""
+    least_screened: int
+    screening_slack: float
+    """The relative error of a float32 length over all dimensions."""
     seed_rows: int
     """Rows to scan, nearest first, before a sweep. Negative if queries descend alone."""
     filter_pages: int
@@ -103,6 +111,8 @@ class Query(Struct):
     ids: Longs
     """The hits so far. They are made a max-heap when one first has to be replaced."""
     is_heap: int
+    shares_leaves: int
+    """Whether its leaves are checked and counted already, with its batch's."""
     leaf: Recent
     id_page: Recent
     values: Doubles
@@ -129,6 +139,7 @@ class Search(Struct):
 
     task: Task
     queries: Queries
+    route: int
     is_shared_sweep: int
     # Arenas, and the share of each that a slot gets.
     page_words: Longs
@@ -163,6 +174,8 @@ class Search(Struct):
     packed_tile: Ints
     packed_positions: Ints
     packed_masks: Longs
+    block: Floats
+    block_lengths: Floats
     # Per query, if not empty.
     limits: Doubles
     windows: Longs

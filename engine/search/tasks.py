@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from engine.kernels.norms import float32_slack
 from engine.search.request import Request
-from engine.search.state import NEAREST, NO_PAGE_LIMIT, Task
+from engine.search.routes import NEVER, may_share, routes_for
+from engine.search.state import BY_TREE, MEASURED, NEAREST, NO_PAGE_LIMIT, Task
 from engine.segment import Segment
 from engine.segment.layout import NO_ROOT
-from engine.sketch.model import FEW_DIMENSIONS, GRID, NO_SKETCH
+from engine.sketch.model import FEW_DIMENSIONS, GRID
 
 
 class Searched(NamedTuple):
@@ -22,29 +24,16 @@ class Searched(NamedTuple):
     rows: int
 
 
-def _most_listed(segment: Segment, k: int) -> float:
-    """Up to how many allowed rows it is quicker to read them all than to search the tree for them."""
-    shape = segment.header.shape
-    if shape.sketch == NO_SKETCH:
-        return 0
-    if shape.tree_axes <= FEW_DIMENSIONS and shape.sketch == GRID:
-        return 4 * k + 16 * shape.tree_axes**2
-    # In nanoseconds: a search opens nearly every node, and a row costs by its length.
-    return 4 * k + (5000 + 250 * segment.header.nodes) / (20 + shape.columns / 8)
-
-
-def _filter_fields(
-    segment: Segment, mask: np.ndarray, rows: int, most_listed: float
-) -> dict[str, np.ndarray]:
+def _mask_fields(segment: Segment, mask: np.ndarray, is_listed: bool) -> dict[str, np.ndarray]:
     words = np.zeros(segment.positions // 64 + 2, "<u8")
     words.view(np.uint8)[: len(mask)] = mask
     before = np.zeros(len(words), np.int32)
     np.cumsum(np.bitwise_count(words[:-1]), out=before[1:])
     fields = {"allowed": words, "allowed_before": before}
-    if rows <= most_listed:
+    if is_listed:
         used = np.flatnonzero(words)
-        bits = np.unpackbits(words[used].view(np.uint8), bitorder="little").reshape(-1, 64).nonzero()
-        listed = used[bits[0]] * 64 + bits[1]
+        bits = np.flatnonzero(np.unpackbits(words[used].view(np.uint8), bitorder="little").view(np.bool_))
+        listed = used[bits >> 6] * 64 + (bits & 63)
         fields["listed"] = listed[listed < segment.positions]
     return fields
 
@@ -83,16 +72,22 @@ def tasks_for(
     )
     tasks, spent = [], 0
     for number, ((segment, mask, rows), limit) in enumerate(ordered):
+        route, least_screened = BY_TREE, NEVER
         # Listed rows are read in file order, which is only right if the budget covers them all.
-        most_listed = min(_most_listed(segment, k), (limit - spent) // 2 - 1)
-        fields = {} if mask is None else _filter_fields(segment, mask, rows, most_listed)
+        if mask is not None and rows < (limit - spent) // 2:
+            route, least_screened = routes_for(segment, rows, k, may_share(request))
+        is_listed = route == MEASURED or least_screened < NEVER
+        fields = {} if mask is None else _mask_fields(segment, mask, is_listed)
         task = Task(
             segment=segment.view,
             goal=request.goal,
             k=k if request.goal == NEAREST else 1,
             strategy=request.strategy,
             limit=request.limit,
-            eps=0.0 if "listed" in fields or segment.header.root == NO_ROOT else request.eps,
+            eps=0.0 if route == MEASURED or segment.header.root == NO_ROOT else request.eps,
+            lone_route=route,
+            least_screened=least_screened,
+            screening_slack=float32_slack(segment.header.shape.dimensions),
             page_limit=limit + filter_pages * has_budget,
             after_distance=request.after[0],
             after_id=request.after[1],

@@ -10,6 +10,7 @@ from engine.kernels.spans import aligned_zeros
 from engine.kernels.tiles import TILE_ROWS, probe_words
 from engine.pager.mapping import empty_page_set
 from engine.pager.nodes import MAX_HEIGHT
+from engine.search.screening import MOST_BLOCK_ROWS, block_room
 from engine.search.state import MOST_SEEDS, MOST_UPPER_BOUNDS, SURVIVOR_BATCH, Queries, Search
 from engine.search.traversal import FRONTIER_WORDS
 from engine.segment import Segment
@@ -36,9 +37,8 @@ class Workspaces:
             "words_each": (self._pages // 64 + 8) & -8
             | 8,  # an odd number of cache lines, so that slots do not collide
             "values_each": padded(self._shapes[0].columns),
-            "floats_each": max(
-                padded(each.tree_axes) + max(each.fine_bytes, MOST_UPPER_BOUNDS) for each in self._shapes
-            ),
+            "floats_each": padded(self._shapes[0].dimensions)
+            + max(MOST_UPPER_BOUNDS, *(each.fine_bytes for each in self._shapes)),
             "probe_each": max(probe_words(each.coarse_bytes) for each in self._shapes),
             "candidates_each": candidates,
         }
@@ -77,5 +77,7 @@ class Workspaces:
             packed_tile=aligned_zeros(TILE_ROWS * each["probe_each"], np.int32),
             packed_positions=np.empty(TILE_ROWS, np.int32),
             packed_masks=np.empty(2 * slots + 2, np.int64),
+            block=aligned_zeros(block_room(self._shapes[0].dimensions), np.float32),
+            block_lengths=aligned_zeros(4 * MOST_BLOCK_ROWS, np.float32),
             survivors=np.empty(SURVIVOR_BATCH + TILE_ROWS, np.int64),
         )
