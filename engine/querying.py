@@ -16,11 +16,9 @@ from engine.search.plan import QUERY_TYPES, Plan
 from engine.search.report import TotalIO
 from engine.search.request import Request, nearest_request
 from engine.search.state import (
-    DISK_ACCESSES,
     HITS,
     NEAREST,
     NO_PAGE_LIMIT,
-    OTHER_PAGES,
     UNPROVEN,
     UnusableQueryError,
 )
@@ -143,10 +141,9 @@ class Querier:
     def with_columns(self, result: Result) -> Result:
         """Fetch the hits' keys and attributes, and count their pages."""
         if self._has_columns:
-            details = self.snapshot.details(result.ids[result.ids >= 0], result.offsets)
-            result.columns, result.has_keys = details.columns, self.snapshot.has_keys
-            counters = result.io.counters
-            counters[:, OTHER_PAGES] += details.pages
-            counters[:1, DISK_ACCESSES] += details.distinct_pages
-            self.io.add(other_pages=int(details.pages.sum()), disk_accesses=details.distinct_pages)
+            ids = result.ids
+            offsets = result.offsets if ids.ndim == 1 else np.arange(0, ids.size + 1, ids.shape[1])
+            details = self.snapshot.details(ids, offsets)
+            result.attach_columns(details, self.snapshot.has_keys)
+            self.io.add(result.counters, details.blocks, details.distinct_blocks)
         return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,21 +19,31 @@ _ROWS_SHOWN = 10
 class _Result:
     """Hits, with the counters of the queries that found them."""
 
-    __slots__ = ("_counters", "_scale", "columns", "distances", "has_keys", "ids")
+    __slots__ = ("_columns", "_scale", "counters", "distances", "has_keys", "ids")
 
     def __init__(
         self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray, scale: tuple[int, int]
     ) -> None:
-        self.distances, self.ids, self._counters = distances, ids, counters
+        self.distances, self.ids, self.counters = distances, ids, counters
         self._scale = scale
-        self.columns: pa.Table | None = None
-        """The key, if there is one, and the attributes of each hit, in the order of `to_arrow`."""
+        self._columns: pa.Table | Callable[[], pa.Table] | None = None
         self.has_keys = False
+
+    def attach_columns(self, columns: pa.Table | Callable[[], pa.Table] | None, has_keys: bool) -> None:
+        """Give the hits their keys and attributes, or a function that makes them when first needed."""
+        self._columns, self.has_keys = columns, has_keys
+
+    @property
+    def columns(self) -> pa.Table | None:
+        """The key, if there is one, and the attributes of each hit, in the order of `to_arrow`."""
+        if callable(columns := self._columns):
+            columns = self._columns = columns()
+        return columns
 
     @property
     def counts(self) -> np.ndarray:
         """The number of hits of each query."""
-        return self._counters[:, HITS]
+        return self.counters[:, HITS]
 
     @property
     def offsets(self) -> np.ndarray:
@@ -43,12 +53,12 @@ class _Result:
     @property
     def exact(self) -> np.ndarray:
         """For each query, whether its answer is proven exact."""
-        exact: np.ndarray = self._counters[:, UNPROVEN] == 0
+        exact: np.ndarray = self.counters[:, UNPROVEN] == 0
         return exact
 
     @property
     def io(self) -> QueryIO:
-        return QueryIO(self._counters, *self._scale)
+        return QueryIO(self.counters, *self._scale)
 
     @property
     def keys(self) -> np.ndarray | None:
@@ -60,7 +70,7 @@ class _Result:
         return keys
 
     def _query_labels(self) -> np.ndarray:
-        return np.arange(len(self._counters))
+        return np.arange(len(self.counters))
 
     def to_arrow(self) -> pa.Table:
         """A row per hit: query, rank (from 0), id, distance, then the key and attributes.
@@ -87,9 +97,7 @@ class _Result:
         return pa.Table.from_arrays(list(columns.values()), list(columns))
 
     def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({len(self._counters):,} queries, {self.counts.sum():,} hits, {self.io})"
-        )
+        return f"{type(self).__name__}({len(self.counters):,} queries, {self.counts.sum():,} hits, {self.io})"
 
     def _repr_html_(self) -> str:
         from engine.display import html_table
@@ -151,7 +159,7 @@ class RadiusResult(_Result):
         return self._offsets
 
     def __len__(self) -> int:
-        return len(self._counters)
+        return len(self.counters)
 
     def __getitem__(self, query: int) -> tuple[np.ndarray, np.ndarray]:
         if not -len(self) <= query < len(self):

@@ -1,6 +1,7 @@
 """Columns for given ids, gathered from the tables of several parts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,56 +9,54 @@ import pyarrow as pa
 from engine.arrays import IntArray
 from engine.attributes.buffers import arrow_integers
 from engine.attributes.schema import concatenate, conform
-from engine.attributes.table import Reads, Table
+from engine.attributes.table import Excerpt, Table
 
 
-def gather(tables: Sequence[Table], schema: pa.Schema, ids: IntArray) -> tuple[pa.RecordBatch, Reads]:
-    """The columns of `ids`, null for those in no table, and the blocks needed, numbered across the tables.
+class Gathered:
+    """Copies of some rows' columns, which need no file and become Arrow arrays when they are asked for.
 
     The tables come newest first. Of the copies of an id only the newest can be live, so deletions
-    need not be consulted.
+    need not be consulted. Query i has `ids[offsets[i]:offsets[i + 1]]`, where -1 is padding.
     """
-    batches = []
-    reads: Reads = []
-    sources = np.full(len(ids), -1)
-    wanted = np.arange(len(ids))
-    first_block = gathered = 0
-    for table in tables:
-        if not len(wanted):
-            break
-        places, batch, table_reads = table.fetch(ids[wanted])
-        if len(places) == len(ids) and not reads:
-            return conform(batch, schema, len(ids)), table_reads
-        reads += [(wanted[owners], blocks + first_block) for owners, blocks in table_reads]
-        first_block += table.blocks
-        if len(places):
-            batches.append(conform(batch, schema, len(places)))
-            sources[wanted[places]] = np.arange(gathered, gathered + len(places))
-            gathered += len(places)
-            wanted = (sources < 0).nonzero()[0]
-    if not batches:
-        return conform(None, schema, len(ids)), reads
-    return concatenate(batches).take(arrow_integers(sources, sources >= 0)), reads
 
+    __slots__ = ("_excerpts", "_left", "_schema", "blocks", "distinct_blocks")
 
-def count_blocks(reads: Reads, offsets: IntArray) -> tuple[IntArray, int]:
-    """The distinct blocks that each run of ids between two offsets needed, and the distinct blocks in all."""
-    queries = len(offsets) - 1
-    blocks = np.concatenate([blocks for _, blocks in reads]) if reads else np.empty(0, np.int64)
-    if not len(blocks):
-        return np.zeros(queries, np.int64), 0
-    total = len(_distinct(blocks))
-    if queries == 1:
-        return np.array([total]), total
-    query_of = np.arange(queries).repeat(np.diff(offsets))
-    stride = blocks.max() + 1
-    pairs = _distinct(query_of[np.concatenate([owners for owners, _ in reads])] * stride + blocks)
-    return np.bincount(pairs // stride, minlength=queries), total
+    def __init__(
+        self, tables: Sequence[Table], schema: pa.Schema, ids: IntArray, offsets: IntArray | None = None
+    ) -> None:
+        offsets = np.array([0, ids.size]) if offsets is None else offsets
+        self._schema, self._left = schema, ids.flatten()
+        self._excerpts: list[Excerpt] = []
+        self.blocks = np.zeros(len(offsets) - 1, np.int64)
+        """How many each query needed."""
+        self.distinct_blocks = found = 0
+        for table in tables:
+            if found < ids.size:
+                excerpt = table.take(self._left, offsets, self.blocks)
+                self.distinct_blocks += excerpt.distinct_blocks
+                found += len(excerpt.places)
+                if len(excerpt.places):
+                    self._excerpts.append(excerpt)
 
+    def batch(self, with_padding: bool = True) -> pa.RecordBatch:
+        """A row for each id, null for those in no table."""
+        sources, found = np.full(len(self._left), -1), 0
+        for excerpt in self._excerpts:
+            sources[excerpt.places] = np.arange(found, found + len(excerpt.places))
+            found += len(excerpt.places)
+        if not with_padding:
+            sources = sources[self._left != -1]
+        batches = [conform(each.decode(), self._schema, len(each.places)) for each in self._excerpts]
+        if not batches:
+            return conform(None, self._schema, len(sources))
+        if len(batches) == 1 and found == len(sources):
+            return batches[0]
+        return concatenate(batches).take(arrow_integers(sources, sources >= 0))
 
-def _distinct(values: IntArray) -> IntArray:
-    # Several times quicker than np.unique, which hashes.
-    ordered = np.sort(values)
-    first = np.ones(len(ordered), np.bool_)
-    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
-    return ordered[first]
+    def __call__(self) -> pa.Table:
+        """A row for each hit."""
+        return pa.Table.from_batches([self.batch(with_padding=False)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As the finished table, because an excerpt of pending rows holds all of them.
+        return pa.table, (self(),)

@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 
 from engine.arrays import ByteArray, IntArray
 from engine.errors import ResultTooLargeError
-from engine.kernels.compiler import EntryPoint
+from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.scalars import greater, lesser, quotient
-from engine.kernels.spans import Bytes, Ints, Longs
+from engine.kernels.spans import Bytes, Ints, Longs, copy, part
 
 # Arrow's string arrays have 32-bit offsets.
 MAX_GATHERED = (1 << 31) - 1
@@ -22,6 +22,16 @@ def descend(
     return found, trail
 
 
+@inline
+def entry_not_below(entries: Longs, fanout: int, block: int, value: int) -> int:
+    """The first such entry of a look-up's block, or else its last."""
+    low, high = block * fanout, (block + 1) * fanout - 1
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if entries[2 * middle] < value else (low, middle)
+    return low
+
+
 @EntryPoint
 def _descend(
     entries: Longs, fanout: int, root: int, height: int, values: Longs, found: Longs, trail: Longs
@@ -30,15 +40,7 @@ def _descend(
         block = root
         for level in range(height):
             trail[number * height + level] = block
-            low = block * fanout
-            high = low + fanout - 1
-            while low < high:
-                middle = (low + high) >> 1
-                if entries[2 * middle] < values[number]:
-                    low = middle + 1
-                else:
-                    high = middle
-            found[number] = low
+            low = found[number] = entry_not_below(entries, fanout, block, values[number])
             # The block is not verified yet, and a child lies before its parent.
             block = lesser(greater(entries[2 * low + 1], 0), block)
 
@@ -80,7 +82,7 @@ def _gather_spans(heap: Bytes, starts: Longs, lengths: Longs, offsets: Ints, dat
         offsets[number] = filled
         start = greater(starts[number], 0)
         length = lesser(lengths[number], lesser(len(heap) - start, len(data) - filled))
-        for place in range(length):
-            data[filled + place] = heap[start + place]
-        filled += greater(length, 0)
+        if length > 0:
+            copy(part(heap, start, length), part(data, filled, length))
+            filled += length
     offsets[len(starts)] = filled

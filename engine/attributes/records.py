@@ -60,6 +60,16 @@ class RecordFormat:
         """Where a heap column's values start, and their lengths."""
         return records[f"start{column}"].astype(np.int64), records[f"length{column}"].astype(np.int64)
 
+    def span_offset(self, column: int) -> int:
+        """Where in a record a heap column's start lies. Its length follows."""
+        assert self.dtype.fields is not None
+        return self.dtype.fields[f"start{column}"][1]
+
+    def batch_of(self, records: ByteArray, heap: ByteArray) -> pa.RecordBatch:
+        """Every column of records that lie end to end."""
+        arrays = self.unpack(records.view(self.dtype), heap, range(len(self.schema)))
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
     def unpack(self, records: Records, heap: ByteArray, columns: Sequence[int]) -> list[pa.Array]:
         """Copies of some columns. The records, and their spans of the heap, must have been verified."""
         valid = records["valid"]

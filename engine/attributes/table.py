@@ -1,9 +1,10 @@
 """A part's keys and attributes: in a table file for a segment, in memory for pending rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from hashlib import blake2b
 from itertools import pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from engine.arrays import IntArray
 from engine.attributes.blocks import BlockFile
 from engine.attributes.buffers import arrow_integers, string_bytes
+from engine.attributes.excerpts import TAKEN, Excerpts
 from engine.attributes.kernels import blocks_under
 from engine.attributes.lookup import Lookup, LookupShape, places_in
 from engine.attributes.records import RecordFormat, Records
@@ -20,8 +22,15 @@ from engine.attributes.schema import decode
 
 SCAN_BYTES = 8 << 20
 
-Reads = list[tuple[IntArray, IntArray]]
-"""Blocks that a fetch needed: pairs of arrays, the place of an id in the request and a block."""
+
+class Excerpt(NamedTuple):
+    """The wanted rows that a table holds."""
+
+    places: IntArray
+    """Among the wanted ids, ascending."""
+    decode: Callable[[], pa.RecordBatch]
+    """Gives their columns, without reading any file."""
+    distinct_blocks: int = 0
 
 
 def hash_keys(keys: pa.Array) -> IntArray:
@@ -42,14 +51,21 @@ class Table(Protocol):
     row_blocks: int
     """The most blocks that one row's columns cover."""
 
-    def fetch(self, ids: IntArray) -> tuple[IntArray, pa.RecordBatch, Reads]:
-        """The places in `ids` of those held here, their columns, and the blocks needed."""
+    def take(self, wanted: IntArray, offsets: IntArray, blocks: IntArray) -> Excerpt:
+        """Copy the rows held here, and mark their ids TAKEN. Negative ids are passed over.
+
+        Query i wants `wanted[offsets[i]:offsets[i + 1]]`, and the blocks needed are added to `blocks[i]`.
+        """
 
     def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
         """Each key's id, or -1."""
 
     def scan(self, names: Sequence[str]) -> Iterator[tuple[IntArray, list[pa.Array], IntArray]]:
         """All rows, in pieces: their ids, the named columns, and the blocks needed."""
+
+
+def _take_rows(batch: pa.RecordBatch, rows: IntArray) -> pa.RecordBatch:
+    return batch.take(arrow_integers(rows))
 
 
 class MemoryTable:
@@ -62,10 +78,11 @@ class MemoryTable:
         self.batch = batch
         self._ids = ids
 
-    def fetch(self, ids: IntArray) -> tuple[IntArray, pa.RecordBatch, Reads]:
-        rows = places_in(self._ids, ids)
-        places = np.flatnonzero(rows >= 0)
-        return places, self.batch.take(arrow_integers(rows[places])), []
+    def take(self, wanted: IntArray, offsets: IntArray, blocks: IntArray) -> Excerpt:
+        rows = places_in(self._ids, wanted)
+        places = (rows >= 0).nonzero()[0]
+        wanted[places] = TAKEN
+        return Excerpt(places, partial(_take_rows, self.batch, rows[places]))
 
     def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
         held = self.batch.column(0)
@@ -89,7 +106,6 @@ class FileTable:
         self.blocks = file.blocks
         self._file = file
         self._format = RecordFormat(self.schema)
-        self._columns = range(len(self.schema))
         self._size = self._format.dtype.itemsize
         self._records = file.data[: self.rows * self._size].reshape(self.rows, self._size)
         self._heap_start: int = about["heap_block"] * file.block_size
@@ -97,28 +113,21 @@ class FileTable:
         self._first_id: int | None = about["first_id"]
         self._by_id = Lookup(file, LookupShape(*about["by_id"])) if about["by_id"] else None
         self._by_key = Lookup(file, LookupShape(*about["by_key"])) if about["by_key"] else None
+        spans = [self._format.span_offset(column) for column in self._format.heap_columns]
+        self._excerpts = Excerpts(file, self._size, spans, by_id=True)
+        self._key_excerpts = Excerpts(file, self._size, spans[:1], by_id=False)
         self.lookup_blocks = self._by_id.shape.height if self._by_id else 0
         lengths = (self._size, *about["longest"])
         self.row_blocks = sum(1 - (1 - length) // file.block_size for length in lengths if length)
 
-    def fetch(self, ids: IntArray) -> tuple[IntArray, pa.RecordBatch, Reads]:
-        rows, trail = self._probe(ids)
-        reads: Reads = []
-        if self._by_id:
-            # Padding, and rows that salvage has given up on, are -1 and need no block.
-            asked = (ids >= 0).nonzero()[0]
-            rows[ids < 0] = -1
-            reads.append((asked.repeat(self.lookup_blocks), trail[asked].reshape(-1)))
-            self._file.require(reads[0][1])
-        places = (rows >= 0).nonzero()[0]
-        _, arrays, row_reads = self._read(rows[places], self._columns)
-        reads += [(places[owners], blocks) for owners, blocks in row_reads]
-        return places, pa.RecordBatch.from_arrays(arrays, schema=self.schema), reads
+    def take(self, wanted: IntArray, offsets: IntArray, blocks: IntArray) -> Excerpt:
+        places, records, heap, distinct = self._excerpts.take(wanted, offsets, blocks)
+        return Excerpt(places, partial(self._format.batch_of, records, heap), distinct)
 
     def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
         ids = np.full(len(keys), -1)
         for places, rows in self._by_key.matches(hashes) if self._by_key else ():
-            records, (held,), _ = self._read(rows, [0])
+            records, held = self._keys_at(rows)
             equal = np.array(pc.equal(held, keys.take(arrow_integers(places))).to_pylist())
             ids[places[equal]] = records["id"][equal]
         return ids
@@ -174,9 +183,9 @@ class FileTable:
             return None
         for suspects in self._by_key.repeated():
             for row in suspects.tolist():
-                _, (key,), _ = self._read(np.array([row]), [0])
+                _, key = self._keys_at(np.array([row]))
                 for _, rows in self._by_key.matches(hash_keys(key)):
-                    if rows[0] != row and self._read(rows, [0])[1][0].equals(key):
+                    if rows[0] != row and self._keys_at(rows)[1].equals(key):
                         return str(key[0].as_py())
         return None
 
@@ -191,17 +200,11 @@ class FileTable:
     def _take(self, rows: IntArray) -> Records:
         return self._records.take(rows, axis=0).view(self._format.dtype).reshape(-1)
 
-    def _read(self, rows: IntArray, columns: Sequence[int]) -> tuple[Records, list[pa.Array], Reads]:
-        reads = [self._cover(rows * self._size, np.full(len(rows), self._size))]
-        self._file.require(reads[0][1])
-        records = self._take(rows)
-        for column in self._format.heap_columns:
-            if column in columns:
-                starts, lengths = self._format.span(records, column)
-                reads.append(self._cover(starts + self._heap_start, lengths))
-        if len(reads) > 1:
-            self._file.require(np.concatenate([blocks for _, blocks in reads[1:]]))
-        return records, self._format.unpack(records, self._heap, columns), reads
+    def _keys_at(self, rows: IntArray) -> tuple[Records, pa.Array]:
+        offsets, blocks = np.array([0, len(rows)]), np.zeros(1, np.int64)
+        _, content, heap, _ = self._key_excerpts.take(rows.copy(), offsets, blocks)
+        records = content.view(self._format.dtype)
+        return records, self._format.unpack(records, heap, [0])[0]
 
     def _cover(self, starts: IntArray, lengths: IntArray) -> tuple[IntArray, IntArray]:
         """Every block under these spans of the file, beside the number of its span."""

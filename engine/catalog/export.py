@@ -96,7 +96,7 @@ def _live_columns(definition: Definition, part: Part) -> Iterator[Rows]:
 def _with_columns(
     definition: Definition, part: Part, pieces: Iterator[Rows], on_damage: OnDamage | None
 ) -> Iterator[Rows]:
-    from engine.attributes.gather import gather
+    from engine.attributes.gather import Gathered
     from engine.attributes.schema import decode
     from engine.attributes.table import SCAN_BYTES, FileTable
 
@@ -113,7 +113,9 @@ def _with_columns(
                 else np.where(weights[start:stop] < 0, -1, ids[start:stop])
             )
             yield Rows(
-                ids[start:stop], vectors[start:stop], gather([table] if table else [], schema, wanted)[0]
+                ids[start:stop],
+                vectors[start:stop],
+                Gathered([table] if table else [], schema, wanted).batch(),
             )
     if lost:
         assert isinstance(table, FileTable)

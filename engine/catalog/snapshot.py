@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ from engine.settings import FORMAT_VERSION
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from engine.attributes.gather import Gathered
     from engine.attributes.table import Table
     from engine.formats import Chunk
     from engine.pager.mapping import MappedPages
@@ -41,14 +43,6 @@ class Selection:
         self.masks: tuple[Mask | None, ...] = tuple(match.mask for match in matches)
         self.counts = tuple(match.rows for match in matches)
         self.pages = sum(match.pages for match in matches)
-
-
-class Details(NamedTuple):
-    """The keys and attributes of query results, and the blocks needed: by each query, and in all."""
-
-    columns: pa.Table | None
-    pages: IntArray
-    distinct_pages: int
 
 
 class Snapshot:
@@ -220,20 +214,11 @@ class Snapshot:
 
     def columns(self, ids: IntArray) -> pa.RecordBatch:
         """The key and attributes of live ids, and nulls for -1."""
-        from engine.attributes.gather import gather
+        return self.details(ids).batch()
 
-        return gather(self._tables, self._schema, ids)[0]
-
-    def details(self, ids: IntArray, offsets: IntArray) -> Details:
-        """The key and attributes of query results. Query i returned `ids[offsets[i]:offsets[i + 1]]`."""
-        if not self.definition.schema:
-            return Details(None, np.zeros(len(offsets) - 1, np.int64), 0)
-        import pyarrow as pa
-
-        from engine.attributes.gather import count_blocks, gather
-
-        batch, reads = gather(self._tables, self._schema, ids)
-        return Details(pa.Table.from_batches([batch]), *count_blocks(reads, offsets))
+    def details(self, ids: IntArray, offsets: IntArray | None = None) -> Gathered:
+        """The key and attributes of hits, of which query i has those from `offsets[i]` to the next."""
+        return self._gather(ids, offsets)
 
     def details_pages(self, k: int) -> int:
         """The most blocks that `details` can need for k ids."""
@@ -266,6 +251,12 @@ class Snapshot:
         from engine.attributes.schema import decode
 
         return decode(self.definition.schema)
+
+    @lazy
+    def _gather(self) -> Callable[[IntArray, IntArray | None], Gathered]:
+        from engine.attributes.gather import Gathered
+
+        return partial(Gathered, self._tables, self._schema)
 
     @lazy
     def _tables(self) -> list[Table]:

@@ -66,7 +66,7 @@ class _Version:
 
     def result(self, kind: type[Result], distances: np.ndarray, ids: np.ndarray, answer: Answer) -> Result:
         result: Any = kind(distances, ids, answer.counters, (self.info.block_size, self.info.rows))
-        result.columns, result.has_keys = answer.columns, self.info.has_keys
+        result.attach_columns(answer.columns, self.info.has_keys)
         return result  # type: ignore[no-any-return]
 
 

@@ -192,6 +192,14 @@ def as_longs(emit: Emitter, span: Span[Any]) -> Value:
 
 
 @effect
+def copy(emit: Emitter, source: Bytes, target: Bytes) -> None:
+    """To the start of `target`, which must not overlap the source."""
+    size = emit.extract_value(source, 1)
+    start = address_of(emit, Bytes.numba_type, target, I64(0), size)
+    cgutils.raw_memcpy(emit.builder, start, emit.extract_value(source, 0), size, 1)
+
+
+@effect
 def prefetch(emit: Emitter, span: Span[Any], index: int) -> None:
     """Start moving an element into the CPU's cache. Never faults, whatever the address."""
     address = emit.gep(emit.extract_value(span, 0), [emit.mul(index, I64(emit.types[0].itemsize))])

@@ -76,8 +76,14 @@ class QueryIO:
 
 
 @EntryPoint
-def _add_to_totals(totals: Longs, other_pages: int, disk_accesses: int) -> None:
-    add_atomically(totals, OTHER_PAGES, other_pages)
+def _add_other_pages(totals: Longs, counters: Longs, pages: Longs, disk_accesses: int) -> None:
+    all_pages = 0
+    for query in range(len(pages)):
+        counters[query * COUNTERS + OTHER_PAGES] += pages[query]
+        all_pages += pages[query]
+    if len(pages):
+        counters[DISK_ACCESSES] += disk_accesses
+    add_atomically(totals, OTHER_PAGES, all_pages)
     add_atomically(totals, DISK_ACCESSES, disk_accesses)
 
 
@@ -102,9 +108,9 @@ class TotalIO:
         self.totals[:] = 0
         self._device_bytes_before = _process_device_bytes()
 
-    def add(self, other_pages: int, disk_accesses: int) -> None:
-        """Count what was read outside a search."""
-        _add_to_totals(self.totals, other_pages, disk_accesses)
+    def add(self, counters: np.ndarray, other_pages: np.ndarray, disk_accesses: int) -> None:
+        """Count, here and in the queries' own counters, what each of them read after its search."""
+        _add_other_pages.compiled(self.totals, counters, other_pages, disk_accesses)
 
     @property
     def queries(self) -> int:

@@ -1,4 +1,5 @@
 import datetime
+import pickle
 from decimal import Decimal
 
 import numpy as np
@@ -9,7 +10,6 @@ import pytest
 
 import engine
 from engine.attributes import nested, table, writer
-from engine.attributes.blocks import BlockFile
 from engine.catalog import Store, merging
 
 MOMENT = datetime.datetime(2020, 1, 2, 3, 4, 5, 6)
@@ -167,27 +167,46 @@ def test_details_counts_the_blocks_that_it_reads(tmp_path, monkeypatch):
         index.add(np.zeros((295, 1)), **labels(ids[2700:2995]))
         index.add(np.zeros((5, 1)), **labels(ids[2995:]))
     snapshot = Store(tmp_path).snapshot
-    touched, require = set(), BlockFile.require
 
-    def recording(file, blocks):
-        touched.update((file.path, block) for block in blocks.ravel().tolist())
-        require(file, blocks)
+    def touched():
+        """The blocks whose checksums were tested since the last call, which no reader can skip."""
+        count = sum(
+            int(np.bitwise_count(pages._checked.view(np.uint64)).sum()) for pages in snapshot.column_pages
+        )
+        for pages in snapshot.column_pages:
+            pages.forget()
+        return count
 
-    monkeypatch.setattr(BlockFile, "require", recording)
     queries = [ids[:10], ids[:0], ids[2690:2710], ids[-3:], ids[5:6]]
     alone = []
+    touched()
     for query in queries:
-        touched.clear()
-        assert snapshot.details(query, np.array([0, len(query)]))[2] == len(touched)
-        assert len(touched) <= snapshot.details_pages(len(query)) <= 12 * len(query)
-        alone.append(len(touched))
-    touched.clear()
+        alone.append(snapshot.details(query).distinct_blocks)
+        assert touched() == alone[-1] <= snapshot.details_pages(len(query)) <= 12 * len(query)
     flat = np.concatenate(queries)
-    columns, pages, total = snapshot.details(flat, np.cumsum([0, *map(len, queries)]))
-    assert (pages.tolist(), total) == (alone, len(touched))
-    assert columns.to_pydict() == {"key": labels(flat)["keys"], **labels(flat)["attributes"]}
-    touched.clear()
-    assert snapshot.select("note = ''").pages == len(touched) > 0
+    details = snapshot.details(flat, np.cumsum([0, *map(len, queries)]))
+    assert (details.blocks.tolist(), details.distinct_blocks) == (alone, touched())
+    assert details().to_pydict() == {"key": labels(flat)["keys"], **labels(flat)["attributes"]}
+    assert touched() == 0
+    assert snapshot.select("note = ''").pages == touched() > 0
+
+
+def test_columns_outlive_the_index_and_pickle_without_other_rows(tmp_path):
+    path = tmp_path / "index"
+    engine.build(
+        path, np.arange(300.0)[:, None], attributes={"note": [f"note {n}" for n in range(300)]}
+    ).close()
+    with engine.open(path, writable=True) as index:
+        index.add([[0.4], [1000.0]], attributes={"note": ["near", "not a hit"]})
+        results = [index.search([[0.0], [299.0]], k=3, max_distance=1.0) for _ in range(2)]
+    for file in path.iterdir():
+        with open(file, "r+b") as content:
+            content.write(bytes(file.stat().st_size))
+    pickled = pickle.dumps(results[1])
+    results[0].ids[:] = -1
+    assert b"not a hit" not in pickled
+    for result in (results[0], pickle.loads(pickled)):
+        assert result.columns["note"].to_pylist() == ["note 0", "near", "note 1", "note 299", "note 298"]
 
 
 def test_long_values_are_exported_in_bounded_chunks(tmp_path, monkeypatch):
