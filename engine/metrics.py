@@ -3,8 +3,9 @@
 import numpy as np
 
 from engine.errors import InvalidInputError
+from engine.settings import MAX_LATITUDE, MAX_LONGITUDE
 
-CHECKED_METRICS = ("cosine", "haversine", "hamming")
+_CHECKED_METRICS = ("cosine", "haversine", "hamming")
 """Those that cannot measure every finite row."""
 
 
@@ -24,7 +25,7 @@ def check_layout(metric: str, dimensions: int, dtype: np.dtype) -> None:
 def check_rows(vectors: np.ndarray, metric: str, row_numbers: np.ndarray | None = None) -> None:
     """Refuse the first row that the metric cannot measure. Queries, having no `row_numbers`, count from 0."""
 
-    if metric not in CHECKED_METRICS:
+    if metric not in _CHECKED_METRICS:
         return
 
     def refuse(bad: np.ndarray, complaint: str) -> None:
@@ -38,10 +39,10 @@ def check_rows(vectors: np.ndarray, metric: str, row_numbers: np.ndarray | None 
     elif metric == "haversine":
         latitude, longitude = np.abs(vectors.astype(np.float64)).T
         refuse(
-            latitude > 90,
+            latitude > MAX_LATITUDE,
             "has latitude {0}, outside -90 to 90: are the columns swapped? Give latitude, then longitude",
         )
-        refuse(longitude > 360, "has longitude {1}, outside -360 to 360: give degrees")
+        refuse(longitude > MAX_LONGITUDE, "has longitude {1}, outside -360 to 360: give degrees")
     elif metric == "hamming" and vectors.dtype != np.uint8:
         not_bytes = (vectors < 0) | (vectors > 255) | (vectors % 1 != 0)
         refuse(not_bytes.sum(axis=1) > 0, "is not bits packed into bytes: use numpy.packbits(rows, axis=1)")

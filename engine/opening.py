@@ -40,5 +40,7 @@ def verify(path: str | os.PathLike[str]) -> catalog.Report:
 
 def warmup() -> None:
     """Compile every kernel into the cache now, so that no later call has to."""
+    import engine.attributes.excerpts  # noqa: F401  # otherwise imported on first use
+
     for entry_point in EntryPoint.defined:
         entry_point.compiled  # noqa: B018

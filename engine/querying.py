@@ -10,7 +10,7 @@ import numpy as np
 from engine.catalog import Snapshot
 from engine.errors import InvalidInputError
 from engine.formats import read_queries
-from engine.metrics import CHECKED_METRICS, check_rows
+from engine.metrics import check_rows
 from engine.results import RadiusResult, SearchResult
 from engine.search.plan import QUERY_TYPES, Plan
 from engine.search.report import TotalIO
@@ -29,6 +29,7 @@ from engine.sketch.model import FEW_DIMENSIONS
 Result = TypeVar("Result", bound=SearchResult | RadiusResult)
 
 _PLANS_KEPT = 16
+_MOST_UNCHECKED = 2048
 _FIRST_NEAREST, _MOST_NEAREST = 32, 1 << 15
 # Widening a float16 assumes that it is finite.
 _SELF_CHECKING_TYPES = QUERY_TYPES.keys() - {np.dtype("float16")}
@@ -43,8 +44,7 @@ class Querier:
         io.stored_rows = sum(part.segment.rows for part in snapshot.parts)
         self.scale = (settings.block_size, io.stored_rows)
         self._has_columns = snapshot.has_keys or bool(snapshot.attribute_names)
-        # The kernel finds values that are not finite by itself, but only if there is something to search.
-        self._is_checked_by_kernel = settings.metric not in CHECKED_METRICS
+        self._unchecked_types = {np.dtype("uint8")} if settings.metric == "hamming" else _SELF_CHECKING_TYPES
         self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
         self._plans: dict[Any, Plan] = {}
         self._workspaces: dict[Any, Workspaces] = {}
@@ -102,11 +102,11 @@ class Querier:
         if plan is None:
             request = nearest_request(self._settings.metric, *options[2:])
             plan = self._remember(key, self.plan(request, options[1], allow))
+        # The kernel finds unusable values by itself, but only if there is something to search.
         is_ready = (
             type(queries) is np.ndarray
-            and self._is_checked_by_kernel
-            and queries.shape in self._row_shapes
-            and queries.dtype in _SELF_CHECKING_TYPES
+            and (queries.shape in self._row_shapes or self._is_small_batch(queries))
+            and queries.dtype in self._unchecked_types
             and queries.flags.c_contiguous
             and plan.segments
         )
@@ -121,6 +121,10 @@ class Querier:
         if plan.request.most_hits:
             counters[:, UNPROVEN] |= counters[:, HITS] == plan.request.most_hits
         return self.with_columns(result)
+
+    def _is_small_batch(self, queries: np.ndarray) -> bool:
+        """A large one is checked first, so that a bad last row is refused at once."""
+        return queries.shape[1:] == self._row_shapes[0] and 0 < len(queries) <= _MOST_UNCHECKED
 
     def nearest(self, row: np.ndarray, where: str | None, allow: Any) -> Iterator[tuple[float, int]]:
         """Ever longer searches, which repeat the hits so far; then equal ones, each after the last."""

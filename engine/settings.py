@@ -22,6 +22,7 @@ METRICS = (
 MAX_DIMENSIONS = 65_536
 # Sums of squares of such values stay finite in float64, in any number of dimensions allowed.
 MAX_MAGNITUDE = 1e150
+MAX_LATITUDE, MAX_LONGITUDE = 90.0, 360.0
 
 
 @dataclass(frozen=True)

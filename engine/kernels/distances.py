@@ -11,7 +11,7 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, absolute, greatest, load_wide, maximum, splat_wide, store, total
 from engine.kernels.scalars import count_ones, greater, lesser, power_of_two_below
 from engine.kernels.spans import Doubles
-from engine.settings import METRICS
+from engine.settings import MAX_LATITUDE, MAX_LONGITUDE, METRICS
 
 EUCLIDEAN, SQEUCLIDEAN, MANHATTAN, CHEBYSHEV, SEUCLIDEAN, COSINE, INNER_PRODUCT, HAVERSINE, HAMMING = range(
     len(METRICS)
@@ -59,12 +59,15 @@ def normalise(values: Doubles) -> float:
 
 
 @inline
-def prepare_query(metric: int, query: Doubles) -> None:
-    """Do once, in place, what every distance from this widened query needs."""
+def prepare_query(metric: int, query: Doubles) -> bool:
+    """Do once, in place, what every distance from this widened query needs. False if it has none."""
     if metric == COSINE:
         normalise(query)
-    elif metric == HAVERSINE:
+        return dot(query, query) > 0.0
+    if metric == HAVERSINE:
         query[_LATITUDE_COSINE] = math.cos(query[0] * RADIANS)
+        return abs(query[0]) <= MAX_LATITUDE and abs(query[1]) <= MAX_LONGITUDE
+    return True
 
 
 @kernel

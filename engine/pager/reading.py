@@ -141,6 +141,12 @@ def check_page(file: PageFile, page: int) -> None:
 
 
 @inline
+def check_pages(file: PageFile, first: int, last: int) -> None:
+    for page in range(first, last + 1):
+        check_page(file, page)
+
+
+@inline
 def read_page(file: PageFile, pages: PageSet, page: int) -> int:
     """`read_pages` for one page."""
     check_page(file, page)

@@ -18,7 +18,6 @@ from engine.search.settle import (
     farthest_hit,
     settle_all,
     settle_candidates,
-    settle_range,
     tighten,
 )
 from engine.search.state import (
@@ -87,7 +86,8 @@ def _load_values(search: Search, query: Query, row: Bytes, row_type: int) -> Non
     for j in range(0, len(query.values), LANES):
         if at_most(absolute(load_wide(query.values, j)), splat_wide(MAX_MAGNITUDE)) != ALL_LANES:
             raise UnusableQueryError()
-    prepare_query(shape.metric, query.values)
+    if not prepare_query(shape.metric, query.values):
+        raise UnusableQueryError()
 
 
 @inline
@@ -110,7 +110,7 @@ def _begin(search: Search, query: Query) -> bool:
     if task.goal == NEAREST and counters[HITS] == task.k:
         query.limit = farthest_hit(query, task.k)
     query.reach, query.certain_reach, query.slack, query.product_unit = UNBOUNDED, 0.0, UNBOUNDED, 1.0
-    uses_tree = segment.root >= 0 and search.route == BY_TREE
+    uses_tree = search.route == BY_TREE
     is_placed = uses_tree or search.route == SCREENED
     if is_placed or len(model.scales):
         first, last = segment.regions.model, segment.regions.sketches - 1
@@ -148,10 +148,6 @@ def _start_alone(search: Search, slots: Ints) -> bool:
     """Take a query as far as it goes by itself. True if it is done, False if it is ready for a sweep."""
     task, query = search.task, search.queries[slots[0]]
     if not _begin(search, query):
-        return True
-    if task.segment.root < 0:
-        query.counters[RUN_ROWS] += task.segment.positions
-        settle_range(search, query, 0, task.segment.positions)
         return True
     if search.route == SCREENED:
         return False

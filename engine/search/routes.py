@@ -38,16 +38,18 @@ def _tree_costs(segment: Segment, rows: int) -> tuple[float, float]:
 def routes_for(segment: Segment, rows: int, k: int, may_screen: bool) -> tuple[int, int]:
     """With so many rows allowed: the route of a query alone, and how many queries it takes to screen."""
     shape = segment.header.shape
-    if shape.sketch == NO_SKETCH or segment.header.root == NO_ROOT:
-        return BY_TREE, NEVER
     each = 20 + shape.columns / 5
-    measuring, hits = rows * each, 4 * k * each
-    alone, in_batch = (hits + cost for cost in _tree_costs(segment, rows))
-    route = MEASURED if measuring <= alone else BY_TREE
-    saved = (measuring if route == MEASURED else in_batch) - (
-        300 + hits / 3 + rows * (6 + shape.dimensions) / 45
-    )
-    if not may_screen or saved <= 0 or (route == BY_TREE and rows > _GREATEST_SHARE_SCREENED * segment.rows):
+    route, unscreened, hits = MEASURED, rows * each, 4 * k * each
+    if segment.header.root != NO_ROOT:
+        if shape.sketch == NO_SKETCH:
+            return BY_TREE, NEVER
+        alone, in_batch = _tree_costs(segment, rows)
+        if unscreened > alone + hits:
+            route, unscreened = BY_TREE, in_batch + hits
+            may_screen &= rows <= _GREATEST_SHARE_SCREENED * segment.rows
+    saved = unscreened - (300 + hits / 3 + rows * (6 + shape.dimensions) / 45)
+    has_bounding_space = shape.relative_slack > 0
+    if not may_screen or not has_bounding_space or saved <= 0:
         return route, NEVER
     least = max(math.ceil(rows * (40 + shape.dimensions) / saved), _LEAST_SCREENED)
     return route, least if least <= _MOST_IN_A_CHUNK else NEVER

@@ -11,13 +11,13 @@ from engine.kernels.lanes import (
     store_ranked,
 )
 from engine.kernels.norms import length_of, reduced_length
-from engine.kernels.scalars import count_ones, lesser, low_ones, lowest_one, quotient
+from engine.kernels.scalars import count_ones, lesser, quotient
 from engine.kernels.spans import Bytes, Ints, Longs, as_ints, part, prefetch
 from engine.kernels.tiles import TILE_ROWS, survivors_of_four, survivors_of_one
 from engine.pager.counter import add_pages, bits_in_word
 from engine.pager.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
 from engine.pager.reading import read_pages
-from engine.search.admission import allowed_between, allowed_bits, window_bits
+from engine.search.admission import allowed_bits, window_bits
 from engine.search.settle import (
     keep_upper_bounds,
     settle_candidates,
@@ -42,7 +42,6 @@ from engine.sketch.space import UNBOUNDED
 # The CPU's own prefetcher stops at the end of each page of memory.
 _WORDS_AHEAD = 1024
 _GRID_BYTES_AHEAD = 1024
-_LEAST_WORTH_PACKING = 8
 
 
 @inline
@@ -87,14 +86,14 @@ def _scan_grid(search: Search, query: Query, run: Bytes, start: int, end: int) -
 
 
 @inline
-def _note(masks: Longs, count: int, mask: int, slot: int, first: int) -> int:
+def note_survivors(masks: Longs, count: int, mask: int, slot: int, first: int) -> int:
     """Append a tile's survivors, with no branch on whether there are any."""
     masks[count], masks[count + 1] = mask, slot << 32 | first
     return count + 2 * (mask != 0)
 
 
 @kernel
-def _scan_tile(
+def scan_tile(
     search: Search, tile: Ints, first: int, allowed: int, slots: Ints, masks: Longs, count: int
 ) -> int:
     """Note each query's survivors in `masks`, from `count` on. Returns the new count."""
@@ -102,59 +101,31 @@ def _scan_tile(
     for at in range(0, len(slots) & -4, 4):
         a, b, c, d = slots[at], slots[at + 1], slots[at + 2], slots[at + 3]
         four = survivors_of_four(hamming, tile, probes, a * each, b * each, c * each, d * each)
-        count = _note(masks, count, four[0] & allowed, a, first)
-        count = _note(masks, count, four[1] & allowed, b, first)
-        count = _note(masks, count, four[2] & allowed, c, first)
-        count = _note(masks, count, four[3] & allowed, d, first)
+        count = note_survivors(masks, count, four[0] & allowed, a, first)
+        count = note_survivors(masks, count, four[1] & allowed, b, first)
+        count = note_survivors(masks, count, four[2] & allowed, c, first)
+        count = note_survivors(masks, count, four[3] & allowed, d, first)
     for at in range(len(slots) & -4, len(slots)):
         one = survivors_of_one(hamming, tile, probes, slots[at] * each)
-        count = _note(masks, count, one & allowed, slots[at], first)
+        count = note_survivors(masks, count, one & allowed, slots[at], first)
     return count
 
 
-@kernel
-def _scan_packed(search: Search, run: Ints, words: int, start: int, end: int, slots: Ints) -> None:
-    """Copy a run's few allowed rows into one tile, so that a batch does not scan those filtered out."""
-    positions, rows = search.packed_positions, 0
-    for first in range(start, end, TILE_ROWS):
-        allowed = allowed_bits(search.task, first, end)
-        while allowed:
-            row, source = lowest_one(allowed), ((first - start) >> 6) * words
-            allowed &= allowed - 1
-            for line in range(0, words, TILE_ROWS):
-                search.packed_tile[line + rows] = run[source + line + row]
-            positions[rows] = first + row
-            rows += 1
-    masks = search.packed_masks
-    count = _scan_tile(search, part(search.packed_tile, 0, words), 0, low_ones(rows), slots, masks, 0)
-    for index in range(0, count, 2):
-        mask, slot = masks[index], masks[index + 1] >> 32
-        while mask:
-            position = positions[lowest_one(mask)]
-            mask &= mask - 1
-            search.survivor_mask_count = _note(
-                search.survivor_masks, search.survivor_mask_count, 1, slot, position
-            )
-            if search.survivor_mask_count >= SURVIVOR_BATCH:
-                refine_survivors(search)
+@inline
+def tile_words(search: Search) -> int:
+    return TILE_ROWS + search.task.segment.model.shape.coarse_bytes * (TILE_ROWS >> 2)
 
 
 @inline
 def _scan_tiles(search: Search, run: Ints, start: int, end: int, slots: Ints) -> None:
-    words = TILE_ROWS + search.task.segment.model.shape.coarse_bytes * (TILE_ROWS >> 2)
-    if (
-        len(slots) >= _LEAST_WORTH_PACKING
-        and allowed_between(search.task, start, end) <= TILE_ROWS < end - start
-    ):
-        _scan_packed(search, run, words, start, end, slots)
-        return
+    words = tile_words(search)
     for first in range(start, end, TILE_ROWS):
         allowed = allowed_bits(search.task, first, end)
         if allowed:
             tile = part(run, ((first - start) >> 6) * words, words)
             for line in range(0, words, 16):
                 prefetch(tile, line + _WORDS_AHEAD)
-            count = _scan_tile(
+            count = scan_tile(
                 search, tile, first, allowed, slots, search.survivor_masks, search.survivor_mask_count
             )
             search.survivor_mask_count = count
@@ -163,7 +134,7 @@ def _scan_tiles(search: Search, run: Ints, start: int, end: int, slots: Ints) ->
 
 
 @kernel
-def _count_run(search: Search, first_page: int, last_page: int, rows: int, slots: Ints) -> None:
+def count_scan(search: Search, first_page: int, last_page: int, rows: int, slots: Ints) -> None:
     """`read_pages` for a whole batch, which needs them checked only once."""
     queries = search.queries
     first = queries[slots[0]]
@@ -187,7 +158,7 @@ def scan_run(search: Search, entry: Ints, slots: Ints) -> None:
     last_page = quotient(offset + shape.run_bytes - 1, segment.file.block_size)
     run = part(segment.file.data, offset, shape.run_bytes)
     if shape.sketch > GRID and entry[LINK] != IDENTICAL:
-        _count_run(search, first_page, last_page, end - start, slots)
+        count_scan(search, first_page, last_page, end - start, slots)
         _scan_tiles(search, as_ints(run), start, end, slots)
         return
     is_sketched = shape.sketch != NO_SKETCH

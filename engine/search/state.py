@@ -172,7 +172,10 @@ class Search(Struct):
     survivor_mask_count: int
     survivors: Longs
     packed_tile: Ints
-    packed_positions: Ints
+    packed_sources: Longs
+    """For each row of the packed tile: its entry << 32 | its position."""
+    packed_slots: Ints
+    entries_wanted: Ints
     packed_masks: Longs
     block: Floats
     block_lengths: Floats

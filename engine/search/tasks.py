@@ -74,17 +74,19 @@ def tasks_for(
     for number, ((segment, mask, rows), limit) in enumerate(ordered):
         route, least_screened = BY_TREE, NEVER
         # Listed rows are read in file order, which is only right if the budget covers them all.
-        if mask is not None and rows < (limit - spent) // 2:
+        if segment.header.root == NO_ROOT or (mask is not None and rows < (limit - spent) // 2):
             route, least_screened = routes_for(segment, rows, k, may_share(request))
         is_listed = route == MEASURED or least_screened < NEVER
         fields = {} if mask is None else _mask_fields(segment, mask, is_listed)
+        if mask is None and is_listed:
+            fields["listed"] = np.arange(segment.positions)
         task = Task(
             segment=segment.view,
             goal=request.goal,
             k=k if request.goal == NEAREST else 1,
             strategy=request.strategy,
             limit=request.limit,
-            eps=0.0 if route == MEASURED or segment.header.root == NO_ROOT else request.eps,
+            eps=0.0 if route == MEASURED else request.eps,
             lone_route=route,
             least_screened=least_screened,
             screening_slack=float32_slack(segment.header.shape.dimensions),

@@ -36,6 +36,7 @@ from engine.search.nodes import (
     refuse_node,
     run_pages,
 )
+from engine.search.packing import runs_worth_packing, scan_packed_runs
 from engine.search.runs import scan_run
 from engine.search.settle import can_afford, settle_candidates
 from engine.search.state import MOST_SEEDS, NEAREST, NO_PAGE_LIMIT, UNPROVEN, Query, Search
@@ -49,6 +50,7 @@ from engine.search.strategies import (
     likely_distances,
 )
 from engine.search.survivors import refine_survivors
+from engine.sketch.model import GRID
 from engine.sketch.space import UNBOUNDED
 
 _BOUNDS, _KEYS, FRONTIER_WORDS = 0, LANES, 2 * LANES
@@ -205,7 +207,12 @@ def sweep(search: Search, count: int) -> None:
                 refuse_node(segment, link)
             slots = part(search.slot_lists, depth * room, count)
             masks = part(search.slot_masks, depth * room, count)
-            levels[2 * depth] = link << LANES | _wanted_entries(search, link, slots, masks)
+            wanted = _wanted_entries(search, link, slots, masks)
+            if len(search.task.allowed) and segment.model.shape.sketch > GRID:
+                packed = runs_worth_packing(search, node_at(segment, link), wanted, count)
+                scan_packed_runs(search, node_at(segment, link), packed, slots, masks)
+                wanted ^= packed
+            levels[2 * depth] = link << LANES | wanted
             levels[2 * depth + 1], link = count, -1
         if not levels[2 * depth] & ALL_LANES:
             depth -= 1

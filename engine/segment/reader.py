@@ -20,7 +20,8 @@ from engine.segment.finding import find_positions
 from engine.segment.layout import NO_ROOT, PADDING_ID, Header, Regions, node_shape, regions_of, unpack_header
 from engine.segment.spool import records_of
 from engine.settings import Settings
-from engine.sketch.model import Model, model_over, new_model, plain_shape
+from engine.sketch.fit import model_without_tree
+from engine.sketch.model import Model, model_over
 
 _CHUNK_BYTES = 8 << 20
 
@@ -66,8 +67,9 @@ class Segment:
 
     @classmethod
     def of_rows(cls, vectors: np.ndarray, ids: np.ndarray, settings: Settings) -> Self:
-        """A segment in memory with no tree, whose rows every query measures."""
-        model = new_model(plain_shape(settings), scales=np.array(settings.scales or ()))
+        """A segment in memory with no tree, whose rows every query scans."""
+        records = records_of(vectors, ids)
+        model = model_without_tree(settings, vectors, records)
         header = Header(
             block_size=settings.block_size,
             rows=len(ids),
@@ -81,7 +83,7 @@ class Segment:
         regions = regions_of(header)
         sink = MemorySink(regions.end * header.block_size)
         assembly = Assembly(sink, header, model)
-        assembly.add_rows(records_of(vectors, ids), np.arange(len(ids)), padding=0)
+        assembly.add_rows(records, np.arange(len(ids)), padding=0)
         assembly.finish([np.argsort(ids).astype("<u4")])
         return cls(
             header, MappedPages(None, sink.content, header.block_size, regions.checksums), settings.dtype

@@ -1,6 +1,7 @@
 """Fitting a model to a sample. A poor fit costs speed, never an answer."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,6 +33,8 @@ _TREE_AXES = 32
 _SWEPT_RUN_ROWS = 256
 _MOST_AXES = 1024
 _LEAST_STEP = 2.0**-60
+_MOST_EMBEDDED = 1e300
+_LEAST_ROWS_BOUNDED = 48
 
 
 def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int) -> Model:
@@ -40,7 +43,7 @@ def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int)
     shape.greatest_norm = extent.greatest_norm or 1.0
     arrays = {"scales": np.array(extent.scales() or ())}
     magnitude = extent.embedded_magnitude()
-    if magnitude > 1e300:
+    if magnitude > _MOST_EMBEDDED:
         raise InvalidInputError("a row divided by its scales exceeds 1e300: give larger scales")
     shape.scale = 2.0 ** min(math.frexp(ROW_EXTENT)[1] - 2 - math.frexp(magnitude)[1], 1000)
     uncentred = new_model(shape, **arrays)
@@ -58,6 +61,16 @@ def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int)
                 defect = _choose_principal(shape, arrays, points, probes, rows, settings.block_size)
     set_slack(shape, arrays["centre"], defect)
     return new_model(shape, **arrays)
+
+
+def model_without_tree(settings: Settings, vectors: np.ndarray, records: np.ndarray) -> Model:
+    """For rows that are always scanned: with a bounding space to screen them in, unless they are few."""
+    if len(vectors) >= _LEAST_ROWS_BOUNDED:
+        extent = Extent(settings)
+        extent.add(vectors)
+        if extent.embedded_magnitude() <= _MOST_EMBEDDED:
+            return fit_model(replace(settings, sketches=False), extent, records[:1], len(vectors))
+    return new_model(plain_shape(settings), scales=np.array(settings.scales or ()))
 
 
 def _inliers(points: np.ndarray) -> np.ndarray:
