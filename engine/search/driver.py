@@ -46,7 +46,7 @@ from engine.search.strategies import AUTO, BEST_FIRST, LIKELIEST_FIRST, MDS
 from engine.search.traversal import descend, sweep
 from engine.settings import MAX_MAGNITUDE
 from engine.sketch.model import BITS, GRID, PRINCIPAL
-from engine.sketch.principal import prepare_probe
+from engine.sketch.principal import prepare_probe, write_coarse_query
 from engine.sketch.space import UNBOUNDED, length_of_distance, place, write_tree_point
 
 
@@ -110,6 +110,7 @@ def _begin(search: Search, query: Query) -> bool:
     if task.goal == NEAREST and counters[HITS] == task.k:
         query.limit = farthest_hit(query, task.k)
     query.reach, query.certain_reach, query.slack, query.product_unit = UNBOUNDED, 0.0, UNBOUNDED, 1.0
+    query.cutoff = math.inf
     uses_tree = search.route == BY_TREE
     is_placed = uses_tree or search.route == SCREENED
     if is_placed or len(model.scales):
@@ -131,6 +132,9 @@ def _begin(search: Search, query: Query) -> bool:
     write_tree_point(shape, search.point, query.point)
     if shape.sketch == PRINCIPAL:
         prepare_probe(model, search.point, query.probe, query.terms, query.fine)
+        if search.defers:  # one query at a time, and no grid to need these
+            query.coarse = part(search.offsets, 0, (shape.coarse_bytes + 15) & -LANES)
+            write_coarse_query(shape, query.probe, query.terms, query.coarse)
     elif shape.sketch == BITS:
         query.probe[SHIFT], packed = 0, as_bytes(part(query.probe, PROBE_HEADER, shape.coarse_bytes >> 2))
         for j in range(shape.coarse_bytes):
@@ -200,6 +204,7 @@ def search_segment(
     if task.is_first:
         search.found = 0
     search.route = SCREENED if lesser(count, len(search.queries)) >= task.least_screened else task.lone_route
+    search.defers = task.page_limit < NO_PAGE_LIMIT and task.segment.model.shape.sketch == PRINCIPAL
     number = 0
     while number < count:
         # A query that is done leaves its slot to the next; the others wait for one shared sweep.

@@ -129,7 +129,7 @@ def _scan_tiles(search: Search, run: Ints, start: int, end: int, slots: Ints) ->
                 search, tile, first, allowed, slots, search.survivor_masks, search.survivor_mask_count
             )
             search.survivor_mask_count = count
-            if count >= SURVIVOR_BATCH or search.queries[slots[0]].reach == UNBOUNDED:
+            if count >= SURVIVOR_BATCH or (search.queries[slots[0]].reach == UNBOUNDED and not search.defers):
                 refine_survivors(search)
 
 

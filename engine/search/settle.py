@@ -52,7 +52,7 @@ def tighten(search: Search, query: Query) -> None:
     if search.route != BY_TREE:
         return
     if shape.sketch == PRINCIPAL:
-        query.probe[THRESHOLD] = coarse_threshold(shape, query.terms, query.reach)
+        query.probe[THRESHOLD] = coarse_threshold(shape, query.terms, lesser(query.reach, query.cutoff))
     elif shape.sketch == BITS:
         query.probe[THRESHOLD] = -int(lesser(limit, 1e9))
 

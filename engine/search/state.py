@@ -127,6 +127,9 @@ class Query(Struct):
     """Of `pages_left`, what only leaves and ids may use."""
     terms: ProbeTerms
     probe: Ints
+    coarse: Floats
+    cutoff: float
+    """Deferred rows with a bound from here up have been given up, so the scan need not find more."""
     number: int
 
 
@@ -140,6 +143,8 @@ class Search(Struct):
     task: Task
     queries: Queries
     route: int
+    defers: int
+    """Whether rows that survive the coarse sketch wait in `deferred`, as they do under a budget."""
     is_shared_sweep: int
     # Arenas, and the share of each that a slot gets.
     page_words: Longs
@@ -177,6 +182,8 @@ class Search(Struct):
     packed_slots: Ints
     entries_wanted: Ints
     packed_masks: Longs
+    deferred: Longs
+    deferred_count: int
     block: Floats
     block_lengths: Floats
     # Per query, if not empty.

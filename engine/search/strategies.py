@@ -4,7 +4,7 @@ MDS, ADS and ODS are the CTree paper's, and go depth first.
 """
 
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, only, splat, square_root
+from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, multiply_add, only, splat, square_root
 from engine.kernels.scalars import greater, lesser
 from engine.kernels.spans import Floats
 from engine.pager.nodes import (
@@ -55,10 +55,11 @@ def expected_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, 
 
 
 @kernel
-def likely_distances(shape: NodeShape, node: Floats, centre_distances: Lanes) -> Lanes:
+def likely_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, bounds: Lanes) -> Lanes:
     """A guess at where near rows are: a wide run is a little worse than its centre, a wide subtree better."""
     subtrees = 0
     for slot in range(LANES):
         subtrees |= (entry_of(node, slot)[LINK] >= 0) << slot
-    shift = load(spreads_of(shape, node), MEAN_SQUARE) * only(splat(-0.5), subtrees, splat(0.2))
+    shift = load(spreads_of(shape, node), MEAN_SQUARE) * only(splat(-0.35), subtrees, splat(0.2))
+    shift = multiply_add(bounds * splat(1.5), bounds, shift)
     return square_root(maximum(centre_distances * centre_distances + shift, splat(0.0)))

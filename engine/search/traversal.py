@@ -20,26 +20,25 @@ from engine.kernels.lanes import (
     splat,
     store,
 )
-from engine.kernels.scalars import count_ones, lesser, lowest_one, payload_of, rank_of, ranked
+from engine.kernels.scalars import count_ones, lowest_one, payload_of, rank_of, ranked
 from engine.kernels.spans import Ints, part
 from engine.kernels.tiles import TILE_ROWS
-from engine.pager.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, RUN, START, entry_of
+from engine.pager.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, START, entry_of
 from engine.search.admission import allowed_between, overlaps_window
+from engine.search.budgets import defer_survivors, fetch_nearest, finish_deferred, fits_budget
 from engine.search.nodes import (
     announce_entry,
     centre_distances,
     check_entry,
     lower_bounds,
     node_at,
-    node_pages,
     read_node,
     refuse_node,
-    run_pages,
 )
 from engine.search.packing import runs_worth_packing, scan_packed_runs
 from engine.search.runs import scan_run
-from engine.search.settle import can_afford, settle_candidates
-from engine.search.state import MOST_SEEDS, NEAREST, NO_PAGE_LIMIT, UNPROVEN, Query, Search
+from engine.search.settle import settle_candidates
+from engine.search.state import MOST_SEEDS, NEAREST, NO_PAGE_LIMIT, Query, Search
 from engine.search.strategies import (
     ADS,
     BEST_FIRST,
@@ -69,7 +68,7 @@ def _open(search: Search, query: Query, strategy: int, number: int, at: int) -> 
         if strategy == ODS:
             keys = expected_distances(segment.nodes, node, keys, search.task.k)
         elif strategy != ADS:
-            keys = likely_distances(segment.nodes, node, keys)
+            keys = likely_distances(segment.nodes, node, keys, bounds)
     elif count_ones(at_most(bounds, splat(0.0))) > 1:
         # Inside several entries, the bounds say nothing; a poor first choice would loosen the reach for long.
         keys = only(
@@ -86,22 +85,6 @@ def _open(search: Search, query: Query, strategy: int, number: int, at: int) -> 
 
 
 @kernel
-def _fits_budget(search: Search, query: Query, link: int, run: int) -> bool:
-    """Whether an entry can be visited. The reserve goes to the waiting candidates, then to entries."""
-    segment = search.task.segment
-    if link < RUN:
-        return True
-    first, last = node_pages(segment, link) if link >= 0 else run_pages(segment, run, 1)
-    unproven = query.counters[UNPROVEN]
-    if can_afford(query, first, last, query.reserve):
-        return True
-    query.counters[UNPROVEN] = unproven
-    settle_candidates(search, query)
-    query.reserve = lesser(query.reserve, 2) if query.reserve > 2 else 0
-    return can_afford(query, first, last, query.reserve)
-
-
-@kernel
 def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> bool:
     """Search for the one query in `slots`, or only until it has scanned enough. True if it is done."""
     task, segment, query = search.task, search.task.segment, search.queries[slots[0]]
@@ -110,7 +93,7 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
     has_budget = task.page_limit < NO_PAGE_LIMIT
     size = ever_opened = runs = rows = 0
     link = segment.root
-    if has_budget and not _fits_budget(search, query, link, 0):
+    if has_budget and not fits_budget(search, slots[0], link, 0):
         return True
     while link >= 0 or size:
         if link >= 0:
@@ -139,15 +122,22 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
         start, end = entry[START], entry[END]
         if not overlaps_window(query, start, end) or not allowed_between(task, start, end):
             continue
-        if has_budget and not _fits_budget(search, query, entry[LINK], entry[FIRST_RUN]):
+        if has_budget and not fits_budget(search, slots[0], entry[LINK], entry[FIRST_RUN]):
             break
         link = entry[LINK]
         if link >= 0:
             continue
         scan_run(search, entry, slots)
+        runs, rows = runs + 1, rows + end - start
+        if search.defers:
+            defer_survivors(search, slots[0], entry)
+            # A few of the nearest, ever more seldom, keep the reach near where it will end.
+            if (runs & (runs - 1) == 0 and lowest_one(runs) & 1 == 0) or query.reach == UNBOUNDED:
+                fetch_nearest(search, slots[0], task.k + (task.k >> 1))
+                settle_candidates(search, query)
+            continue
         if search.survivor_mask_count:
             refine_survivors(search)
-        runs, rows = runs + 1, rows + end - start
         # The first run gives a reach. Fine bounds then keep candidates few enough to wait and be
         # ruled out unread; without them, settling after 2, 4, 8... runs keeps the reach up.
         is_due = runs == 1 if segment.model.shape.fine_bytes else runs & (runs - 1) == 0
@@ -162,6 +152,8 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
             if query.seed_count == MOST_SEEDS or (rows >= enough_rows and query.reach < UNBOUNDED):
                 settle_candidates(search, query)
                 return False
+    if search.defers:
+        finish_deferred(search, slots[0])
     return True
 
 

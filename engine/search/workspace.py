@@ -10,6 +10,7 @@ from engine.kernels.spans import aligned_zeros
 from engine.kernels.tiles import TILE_ROWS, probe_words
 from engine.pager.mapping import empty_page_set
 from engine.pager.nodes import MAX_HEIGHT
+from engine.search.budgets import MOST_DEFERRED
 from engine.search.screening import MOST_BLOCK_ROWS, block_room
 from engine.search.state import MOST_SEEDS, MOST_UPPER_BOUNDS, SURVIVOR_BATCH, Queries, Search
 from engine.search.traversal import FRONTIER_WORDS
@@ -79,6 +80,7 @@ class Workspaces:
             packed_slots=np.empty(slots, np.int32),
             entries_wanted=np.empty(slots, np.int32),
             packed_masks=np.empty(2 * slots + 2, np.int64),
+            deferred=np.empty(MOST_DEFERRED, np.int64),
             block=aligned_zeros(block_room(self._shapes[0].dimensions), np.float32),
             block_lengths=aligned_zeros(4 * MOST_BLOCK_ROWS, np.float32),
             survivors=np.empty(SURVIVOR_BATCH + TILE_ROWS, np.int64),

@@ -187,6 +187,27 @@ def coarse_threshold(shape: Shape, terms: ProbeTerms, reach: float) -> int:
 
 
 @inline
+def write_coarse_query(shape: Shape, probe: Ints, terms: ProbeTerms, out: Floats) -> None:
+    """What to add to a row's codes to get their gaps from the probe's."""
+    codes = as_bytes(part(probe, PROBE_HEADER, shape.coarse_bytes >> 2))
+    for axis in range(shape.coarse_bytes):
+        out[axis] = -128.0 - terms.scale * (codes[axis] << 56 >> 56)
+
+
+@inline
+def coarse_lower_bound(shape: Shape, bias: int, codes: Bytes, query: Floats, terms: ProbeTerms) -> float:
+    """For one row, by the triangle inequality. Lanes past the codes may hold anything."""
+    squares = splat(0.0)
+    for axis in range(0, len(codes), LANES):
+        gaps = load_codes(codes, axis) + load(query, axis)
+        if axis + LANES > shape.coarse_bytes:
+            gaps = only(gaps, low_ones(shape.coarse_bytes - axis), splat(0.0))
+        squares = multiply_add(gaps, gaps, squares)
+    steps = math.sqrt(total(squares)) * (1.0 - 2.0**-12) - terms.error - shape.coarse_error
+    return greater(steps, 0.0) * shape.coarse_step if bias <= 0 else 0.0
+
+
+@inline
 def fine_squares(model: Model, sketch: Bytes, fine_query: Floats) -> float:
     """The squared length from the query's head to the decoded head."""
     squares = splat(0.0)
