@@ -26,9 +26,11 @@ from engine.search.settle import can_afford, settle_candidates, tighten
 from engine.search.state import SCAN_SURVIVORS, SURVIVOR_BATCH, UNPROVEN, Query, Search
 from engine.search.survivors import refine_survivors
 from engine.sketch.principal import coarse_lower_bound
+from engine.sketch.space import UNBOUNDED
 
 MOST_DEFERRED = 4096
-_PAGES_PER_PAGE_KEPT_BACK = 6
+_PAGES_PER_PAGE_KEPT_BACK = 9
+_RUNS_BEFORE_A_REACH = 24
 _FEWEST_FETCHED, _FEWEST_KEPT, _KEPT_IF_AMPLE = 16, 128, 3584
 
 
@@ -48,7 +50,7 @@ def _drop_unreachable(search: Search, query: Query) -> None:
 
 
 @kernel
-def fetch_nearest(search: Search, slot: int, most: int) -> None:
+def _fetch_nearest(search: Search, slot: int, most: int) -> None:
     """Send up to `most` of the deferred rows on down the cascade."""
     query, deferred = search.queries[slot], search.deferred
     _drop_unreachable(search, query)
@@ -71,14 +73,14 @@ def fetch_nearest(search: Search, slot: int, most: int) -> None:
 def _fetch_affordable(search: Search, slot: int) -> None:
     query = search.queries[slot]
     while search.deferred_count and _spare_pages(query) > 0:
-        fetch_nearest(search, slot, greater(_spare_pages(query), _FEWEST_FETCHED))
+        _fetch_nearest(search, slot, greater(_spare_pages(query), _FEWEST_FETCHED))
 
 
 @inline
 def _most_kept(search: Search, query: Query) -> int:
     """How many rows go on waiting when room is made. Far more than a tight budget can fetch is a waste."""
     regions = search.task.segment.regions
-    if 4 * query.pages_left > regions.fine - regions.sketches:
+    if 2 * query.pages_left > regions.fine - regions.sketches:
         return _KEPT_IF_AMPLE
     return lesser(greater(quotient(query.pages_left, 3), _FEWEST_KEPT + search.task.k), _KEPT_IF_AMPLE - 1)
 
@@ -90,7 +92,7 @@ def _make_room(search: Search, slot: int, kept: int) -> None:
     if search.deferred_count <= kept:
         return
     if kept == _KEPT_IF_AMPLE and _spare_pages(query) > _PAGES_PER_PAGE_KEPT_BACK * _FEWEST_KEPT:
-        fetch_nearest(search, slot, greater(search.deferred_count - kept, _FEWEST_KEPT))
+        _fetch_nearest(search, slot, greater(search.deferred_count - kept, _FEWEST_KEPT))
         return
     select(search.deferred, 0, search.deferred_count, kept)
     nearest_lost = search.deferred[kept]
@@ -101,8 +103,8 @@ def _make_room(search: Search, slot: int, kept: int) -> None:
 
 
 @kernel
-def defer_survivors(search: Search, slot: int, entry: Ints) -> None:
-    """Those of the run just scanned, whose tiles are still in the CPU's cache."""
+def defer_survivors(search: Search, slot: int, entry: Ints, runs: int) -> None:
+    """Those of the `runs`-th run scanned, whose tiles are still in the CPU's cache."""
     segment, query, masks, words = (
         search.task.segment,
         search.queries[slot],
@@ -135,6 +137,11 @@ def defer_survivors(search: Search, slot: int, entry: Ints) -> None:
     kept = _most_kept(search, query)
     if count > lesser(kept + (kept >> 1), MOST_DEFERRED - segment.model.shape.run_rows):
         _make_room(search, slot, kept)
+    # A few of the nearest give a reach. Pages enough for a proof are worth keeping it tight with.
+    is_due = kept == _KEPT_IF_AMPLE and runs & (runs - 1) == 0 and lowest_one(runs) & 1 == 0
+    if is_due or (runs >= _RUNS_BEFORE_A_REACH and query.reach == UNBOUNDED):
+        _fetch_nearest(search, slot, search.task.k + (search.task.k >> 1) * is_due)
+        settle_candidates(search, query)
 
 
 @kernel

@@ -25,7 +25,7 @@ from engine.kernels.spans import Ints, part
 from engine.kernels.tiles import TILE_ROWS
 from engine.pager.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, START, entry_of
 from engine.search.admission import allowed_between, overlaps_window
-from engine.search.budgets import defer_survivors, fetch_nearest, finish_deferred, fits_budget
+from engine.search.budgets import defer_survivors, finish_deferred, fits_budget
 from engine.search.nodes import (
     announce_entry,
     centre_distances,
@@ -130,11 +130,7 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
         scan_run(search, entry, slots)
         runs, rows = runs + 1, rows + end - start
         if search.defers:
-            defer_survivors(search, slots[0], entry)
-            # A few of the nearest, ever more seldom, keep the reach near where it will end.
-            if (runs & (runs - 1) == 0 and lowest_one(runs) & 1 == 0) or query.reach == UNBOUNDED:
-                fetch_nearest(search, slots[0], task.k + (task.k >> 1))
-                settle_candidates(search, query)
+            defer_survivors(search, slots[0], entry, runs)
             continue
         if search.survivor_mask_count:
             refine_survivors(search)
