@@ -60,6 +60,6 @@ def likely_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, bo
     subtrees = 0
     for slot in range(LANES):
         subtrees |= (entry_of(node, slot)[LINK] >= 0) << slot
-    shift = load(spreads_of(shape, node), MEAN_SQUARE) * only(splat(-0.25), subtrees, splat(0.2))
+    shift = load(spreads_of(shape, node), MEAN_SQUARE) * only(splat(-0.45), subtrees, splat(0.2))
     shift = multiply_add(bounds * splat(1.5), bounds, shift)
     return square_root(maximum(centre_distances * centre_distances + shift, splat(0.0)))

@@ -29,7 +29,8 @@ from engine.threads import one_blas_thread
 
 _LEAST_ROWS_SKETCHED = 128
 _LEAST_JUDGED = 4096
-_TREE_AXES = 32
+# A CTree is cut along few axes, and with 19 its node is exactly 4 KiB. Shells gain from more.
+_TREE_AXES = {"ctree": 19, "vptree": 32}
 _SWEPT_RUN_ROWS = 256
 _MOST_AXES = 1024
 _LEAST_STEP = 2.0**-60
@@ -58,7 +59,7 @@ def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int)
             _choose_grid(shape)
         else:
             with one_blas_thread:
-                defect = _choose_principal(shape, arrays, points, probes, rows, settings.block_size)
+                defect = _choose_principal(shape, arrays, points, probes, rows, settings)
     set_slack(shape, arrays["centre"], defect)
     return new_model(shape, **arrays)
 
@@ -128,7 +129,7 @@ def _choose_principal(
     points: np.ndarray,
     probes: np.ndarray,
     rows: int,
-    block_size: int,
+    settings: Settings,
 ) -> float:
     """Fill in the shape and arrays. Returns how far the stored axes are from orthonormal."""
     dimensions = shape.dimensions
@@ -139,11 +140,11 @@ def _choose_principal(
     shape.run_rows, mixing_defect = _SWEPT_RUN_ROWS, 0.0
     if shape.metric == HAMMING:
         shape.sketch, shape.coarse_bytes = BITS, -(-shape.row_bytes // 4) * 4
-        shape.rotated_axes = shape.tree_axes = min(axes.shape[1], _TREE_AXES)
+        shape.rotated_axes = shape.tree_axes = min(axes.shape[1], _TREE_AXES[settings.tree])
     else:
         shape.sketch = PRINCIPAL
-        choose_widths(shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, block_size)
-        shape.tree_axes = min(shape.coarse_axes, _TREE_AXES)
+        choose_widths(shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, settings.block_size)
+        shape.tree_axes = min(shape.coarse_axes, _TREE_AXES[settings.tree])
         mixing_defect = _fit_codes(shape, arrays, points, coordinates if shape.rotated_axes else points)
     shape.run_bytes = shape.run_rows * (4 + shape.coarse_bytes)
     arrays["rotation"], defect = rotation_weights(axes[:, : shape.rotated_axes], dimensions)
