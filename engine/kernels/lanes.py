@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import models, register_model
 
 from engine.kernels.compiler import (
@@ -242,6 +243,21 @@ def shifted_up(emit: Emitter, lanes: Lanes) -> Value:
     return shuffle(emit, lanes, [LANES, *range(LANES - 1)], ir.Constant(vector(F32), None))
 
 
+def _store_one_by_one(
+    emit: Emitter, span: Value, index: Value, ranks: Value, first_payload: Value, chosen: Value
+) -> Value:
+    left, count = cgutils.alloca_once_value(emit.builder, chosen), emit.ctpop(chosen)
+    held = emit.bitcast(cgutils.alloca_once_value(emit.builder, ranks), I32.as_pointer())
+    out = address_of(emit, emit.types[0], span, index, I64(LANES), I64)
+    with cgutils.for_range(emit.builder, count) as loop:
+        bits = emit.load(left)
+        number = emit.cttz(bits, ir.IntType(1)(1))
+        rank = emit.shl(emit.zext(emit.load(emit.gep(held, [number])), I64), I64(32))
+        emit.store(emit.or_(rank, emit.add(first_payload, number)), emit.gep(out, [loop.index]))
+        emit.store(emit.and_(bits, emit.sub(bits, I64(1))), left)
+    return count
+
+
 @instruction(int)
 def store_ranked(
     emit: Emitter, span: Longs, index: int, ranks: Lanes, first_payload: int, chosen: int
@@ -250,6 +266,8 @@ def store_ranked(
 
     Lane i has the payload `first_payload` + i. There must be room for all sixteen.
     """
+    if not emit.has("avx512f"):  # LLVM's stand-in for the instruction is slower than a loop
+        return _store_one_by_one(emit, span, index, ranks, first_payload, chosen)
     payloads = emit.add(
         broadcast(emit, emit.trunc(first_payload, I32)), ir.Constant(vector(I32), list(range(LANES)))
     )

@@ -199,11 +199,15 @@ def copy(emit: Emitter, source: Bytes, target: Bytes) -> None:
     cgutils.raw_memcpy(emit.builder, start, emit.extract_value(source, 0), size, 1)
 
 
+def prefetch_at(emit: Emitter, kind: SpanType, span: Value, index: Value) -> None:
+    address = emit.gep(emit.extract_value(span, 0), [emit.mul(index, I64(kind.itemsize))])
+    emit.call_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
 @effect
 def prefetch(emit: Emitter, span: Span[Any], index: int) -> None:
     """Start moving an element into the CPU's cache. Never faults, whatever the address."""
-    address = emit.gep(emit.extract_value(span, 0), [emit.mul(index, I64(emit.types[0].itemsize))])
-    emit.call_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    prefetch_at(emit, emit.types[0], span, index)
 
 
 @effect

@@ -22,11 +22,13 @@ from numba.core import cgutils
 
 from engine.kernels.compiler import I8, I16, I32, I64, Emitter, Value, instruction
 from engine.kernels.lanes import LANES, bits_of, broadcast, padded, shuffle, vector
-from engine.kernels.spans import Ints, address_of
+from engine.kernels.spans import Ints, address_of, prefetch_at
 
 TILE_ROWS = 64
 THRESHOLD, SHIFT, PROBE_HEADER = 0, 1, 2
 STRETCH_WORDS = 10
+WORDS_AHEAD = 1536
+"""How far to prefetch. The CPU's own prefetcher stops at the end of each page of memory."""
 
 _GROUPS = TILE_ROWS // LANES
 _WORDS, _SHORTS = vector(I32), vector(I16, 2 * LANES)
@@ -123,6 +125,13 @@ def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: li
     def add_products(cells: dict[tuple[int, int], Value], first_word: Value, end_word: Value) -> None:
         with cgutils.for_range(emit.builder, end_word, first_word) as loop:
             rows = {group: rows_of(emit.add(loop.index, I64(1)), group) for group in groups}
+            if len(starts) == 1:
+                # A lone query waits for memory. Asking for it in one burst would stall the arithmetic.
+                for group in groups:
+                    ahead = emit.add(
+                        emit.mul(loop.index, I64(TILE_ROWS)), I64(WORDS_AHEAD + (_GROUPS + group) * LANES)
+                    )
+                    prefetch_at(emit, Ints.numba_type, tile, ahead)
             codes = [probe_word(start, emit.add(loop.index, I64(PROBE_HEADER))) for start in starts]
             for (group, probe), cell in cells.items():
                 emit.store(step(emit, emit.load(cell), rows[group], codes[probe]), cell)

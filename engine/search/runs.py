@@ -13,7 +13,7 @@ from engine.kernels.lanes import (
 from engine.kernels.norms import length_of, reduced_length
 from engine.kernels.scalars import count_ones, lesser, quotient
 from engine.kernels.spans import Bytes, Ints, Longs, as_ints, part, prefetch
-from engine.kernels.tiles import TILE_ROWS, survivors_of_four, survivors_of_one
+from engine.kernels.tiles import TILE_ROWS, WORDS_AHEAD, survivors_of_four, survivors_of_one
 from engine.pager.counter import add_pages, bits_in_word
 from engine.pager.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
 from engine.pager.reading import read_pages
@@ -39,8 +39,6 @@ from engine.sketch.grid import grid_distances, grid_step, offsets_from
 from engine.sketch.model import BITS, GRID, NO_SKETCH
 from engine.sketch.space import UNBOUNDED
 
-# The CPU's own prefetcher stops at the end of each page of memory.
-_WORDS_AHEAD = 1024
 _GRID_BYTES_AHEAD = 1024
 
 
@@ -123,8 +121,9 @@ def _scan_tiles(search: Search, run: Ints, start: int, end: int, slots: Ints) ->
         allowed = allowed_bits(search.task, first, end)
         if allowed:
             tile = part(run, ((first - start) >> 6) * words, words)
-            for line in range(0, words, 16):
-                prefetch(tile, line + _WORDS_AHEAD)
+            # For a lone query, the scan itself asks for all but the biases.
+            for line in range(0, TILE_ROWS if len(slots) < 4 else words, 16):
+                prefetch(tile, line + WORDS_AHEAD)
             count = scan_tile(
                 search, tile, first, allowed, slots, search.survivor_masks, search.survivor_mask_count
             )

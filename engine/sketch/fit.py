@@ -143,7 +143,9 @@ def _choose_principal(
         shape.rotated_axes = shape.tree_axes = min(axes.shape[1], _TREE_AXES[settings.tree])
     else:
         shape.sketch = PRINCIPAL
-        choose_widths(shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, settings.block_size)
+        choose_widths(
+            shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, settings.block_size
+        )
         shape.tree_axes = min(shape.coarse_axes, _TREE_AXES[settings.tree])
         mixing_defect = _fit_codes(shape, arrays, points, coordinates if shape.rotated_axes else points)
     shape.run_bytes = shape.run_rows * (4 + shape.coarse_bytes)

@@ -44,6 +44,8 @@ def built(tmp_path_factory):
         engine.build(
             folder / f"narrow{columns}", rows_of("clusters", random, 901, columns, "float32")
         ).close()
+    # Every code is near its limit, so that the byte products' sums are as large as they get.
+    engine.build(folder / "corners", random.choice([-1.0, 1.0], size=(901, 200)).astype(np.float32)).close()
     return folder
 
 

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import engine
+from engine.search.budgets import MOST_DEFERRED
+from engine.search.state import SCAN_SURVIVORS
+from tests.samples import rows_of
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +59,29 @@ def test_a_batch_under_a_thin_filter_matches_brute_force(tmp_path, rows):
     )
     gaps = np.linalg.norm(rows[allow].astype(float) - queries[:, None], axis=2)
     assert (index.search(queries, allow=allow, threads=1).ids == allow[gaps.argsort(axis=1)[:, :10]]).all()
+
+
+def test_a_tight_budget_goes_to_the_nearest_survivors(tmp_path):
+    rows = rows_of("clusters", np.random.default_rng(0), 60_050, 128)
+    index, queries = engine.build(tmp_path / "index", rows[50:]), rows[:50]
+    truth = index.search(queries)
+    found = index.search(queries, max_pages=int(np.median(truth.io.pages)) * 6 // 10)
+    assert recall(found, truth) > 0.9 and not found.exact.all()
+    for budget in (30, 100, 300, 1000, 3000):
+        found = index.search(queries, max_pages=budget)
+        assert found.io.pages.max() <= budget
+        assert (found.ids == truth.ids)[found.exact].all()
+    assert found.exact.all()
+
+
+@pytest.mark.parametrize("k", [10, 5000])
+def test_more_survivors_than_can_wait_are_fetched_if_the_budget_allows(tmp_path, k):
+    # Two tight balls far apart: the coarse codes cannot tell the rows of one apart.
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(12_000, 64)) + 1e4 * random.normal(size=(2, 64))[np.arange(12_000) % 2]
+    index, queries = engine.build(tmp_path / "index", rows), rows[:5] + 0.1
+    truth = index.search(queries, k)
+    ample, tight = (index.search(queries, k, max_pages=budget) for budget in (10**6, 200))
+    assert (ample.io.counters[:, SCAN_SURVIVORS] > MOST_DEFERRED).all()
+    assert (ample.ids == truth.ids).all() and ample.exact.all()
+    assert tight.io.pages.max() <= 200 and not tight.exact.any()
