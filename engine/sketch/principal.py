@@ -44,8 +44,8 @@ ANY_ERROR = 255
 _LOOSE = 1 << 30
 _THRESHOLD_RANGE = float(1 << 29)
 _MAX_SHIFT = 30
-# Near rows make large sums, and hardly any row makes a very negative one. So a stretch is given the
-# 2¹⁶ values up to this one, not those around zero.
+# A stretch holds the 2¹⁶ values up to its greatest possible sum. Up to 32,767 that is all of them;
+# up to this, it leaves out only those of rows that point right away from the query, which are rare.
 _GREATEST_STRETCH = 49151
 
 
@@ -116,8 +116,9 @@ def _write_starts(shape: Shape, probe: Ints, terms: ProbeTerms) -> bool:
                 code_sum, sizes = code_sum + low + high, sizes + abs(low) + abs(high)
                 squares += low * low + high * high
             # Neither product is exceeded by q·x for any row that is not loose.
-            fits &= lesser(127.0 * sizes, shape.coarse_norm * math.sqrt(squares)) <= _GREATEST_STRETCH - 1
-            start = 32767 - _GREATEST_STRETCH - 128 * code_sum
+            most = int(lesser(127.0 * sizes, shape.coarse_norm * math.sqrt(squares))) + 1
+            fits &= most <= _GREATEST_STRETCH
+            start = 32767 - most - 128 * code_sum
             starts |= (start & 0xFFFF) << 16 * half
             terms.offset += start
         probe[PROBE_HEADER + words + quotient(first, STRETCH_WORDS)] = starts
