@@ -4,11 +4,12 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from engine.kernels.compiler import I32, I64, Emitter, EntryPoint, Value, instruction, kernel
+from engine.kernels.compiler import I32, I64, Emitter, EntryPoint, Value, inline, instruction, kernel
+from engine.kernels.scalars import lesser
 from engine.kernels.spans import Bytes, Ints, as_longs, part, prefetch
 
 _POLYNOMIAL = 0x82F63B78
-_WORDS_AHEAD = 256
+_WORDS_AHEAD = 64
 
 
 def _byte_table() -> list[int]:
@@ -35,21 +36,36 @@ def _absorb(emit: Emitter, state: int, word: int) -> Value:
     return mixed
 
 
+@inline
+def _crc32c_of_three(a: Bytes, b: Bytes, c: Bytes) -> tuple[int, int, int]:
+    """Of equal, whole numbers of 8-byte words. Each step waits for the last, so three cost what one does."""
+    words_a, words_b, words_c = as_longs(a), as_longs(b), as_longs(c)
+    state_a = state_b = state_c = 0xFFFFFFFF
+    for index in range(len(words_a)):
+        if index & 7 == 0:
+            prefetch(words_a, index + _WORDS_AHEAD)
+            prefetch(words_b, index + _WORDS_AHEAD)
+            prefetch(words_c, index + _WORDS_AHEAD)
+        state_a, state_b = _absorb(state_a, words_a[index]), _absorb(state_b, words_b[index])
+        state_c = _absorb(state_c, words_c[index])
+    return state_a ^ 0xFFFFFFFF, state_b ^ 0xFFFFFFFF, state_c ^ 0xFFFFFFFF
+
+
 @kernel
-def crc32c(data: Bytes) -> int:
-    """Of a whole number of 8-byte words."""
-    words = as_longs(data)
-    state = 0xFFFFFFFF
-    for index in range(len(words)):
-        prefetch(words, index + _WORDS_AHEAD)
-        state = _absorb(state, words[index])
-    return state ^ 0xFFFFFFFF
+def three_checksums(data: Bytes, size: int, first: int, last: int) -> tuple[int, int, int]:
+    """Of the blocks from `first`, with `last` standing in for any beyond it."""
+    second, third = lesser(first + 1, last), lesser(first + 2, last)
+    return _crc32c_of_three(
+        part(data, first * size, size), part(data, second * size, size), part(data, third * size, size)
+    )
 
 
 @EntryPoint
 def _fill_checksums(data: Bytes, block_size: int, out: Ints) -> None:
-    for block in range(len(out)):
-        out[block] = crc32c(part(data, block * block_size, block_size))
+    for first in range(0, len(out), 3):
+        checksums = three_checksums(data, block_size, first, len(out) - 1)
+        for number in range(lesser(3, len(out) - first)):
+            out[first + number] = checksums[number]
 
 
 def block_checksums(data: np.ndarray, block_size: int) -> np.ndarray:

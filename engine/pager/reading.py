@@ -11,9 +11,9 @@ import mmap
 
 from engine.kernels.compiler import I32, I64, Emitter, Value, inline, instruction, kernel
 from engine.kernels.scalars import greater, lesser, lowest_one, quotient
-from engine.kernels.spans import Bytes, Ints, Longs, address_of, part
+from engine.kernels.spans import Bytes, Ints, Longs, address_of
 from engine.kernels.structs import Struct
-from engine.pager.checksum import crc32c
+from engine.pager.checksum import three_checksums
 from engine.pager.counter import PageSet, add_pages, bits_in_word, pages_missing
 
 # Linux cuts a longer request down to the device's readahead window, of which this is the default.
@@ -28,7 +28,7 @@ class DamagedPageError(Exception):
 
 
 class PageFile(Struct):
-    """A mapped file. Each call works on its own copy, whose last four fields are its own."""
+    """A mapped file. Each call works on its own copy, whose last five fields are its own."""
 
     data: Bytes
     bulk_data: Bytes
@@ -39,6 +39,8 @@ class PageFile(Struct):
     checked: Longs
     announced: Longs
     newly_checked: int
+    reads_widely: int
+    """Whether the call expects to need most of the region that it scans."""
     waiting_start: int
     waiting_end: int
     damaged_page: int
@@ -96,17 +98,18 @@ def announce(file: PageFile, first: int, last: int) -> None:
 
 @kernel
 def read_in_bulk(file: PageFile, first: int, last: int, region_start: int, region_end: int) -> None:
-    """Read the untouched huge pages of a region that hold these pages, if the call has already read much.
+    """Read the untouched huge pages that hold these pages of a region, if the call reads much of it.
 
-    They cost the OS half the time per byte. Waiting for that much keeps the waste in proportion.
+    They cost the OS a quarter of the time per byte. That condition keeps the waste in proportion.
     """
     size = file.block_size
-    if not len(file.bulk_data) or file.newly_checked * size < BULK_BYTES:
+    if not len(file.bulk_data) or not (file.reads_widely or file.newly_checked * size >= BULK_BYTES):
         return
     for offset in range(first * size & -BULK_BYTES, (last + 1) * size, BULK_BYTES):
         low, high = quotient(offset + size - 1, size), quotient(offset + BULK_BYTES, size) - 1
+        is_inside = low <= high and region_start <= low and (3 * low + high) >> 2 < region_end
         is_untouched = (
-            region_start <= low <= high < region_end and pages_missing(file.announced, low, high) > high - low
+            is_inside and high < file.checksums_page and pages_missing(file.announced, low, high) > high - low
         )
         if is_untouched and _advise(file.bulk_data, offset, BULK_BYTES, _POPULATE_READ) == 0:
             for word in range(low >> 6, (high >> 6) + 1):
@@ -124,13 +127,17 @@ def refuse(file: PageFile, page: int) -> None:
 def _check(file: PageFile, first: int, last: int) -> None:
     _announce(file, first, last)
     request_announced(file)
-    for page in range(first, last + 1):
-        if not file.checked[page >> 6] >> (page & 63) & 1:
-            content = part(file.data, page * file.block_size, file.block_size)
-            if crc32c(content) != file.checksums[page] & 0xFFFFFFFF:
+    page = first
+    while page <= last:
+        if file.checked[page >> 6] >> (page & 63) & 1:
+            page += 1
+            continue
+        checksums = three_checksums(file.data, file.block_size, page, last)
+        for number in range(lesser(3, last + 1 - page)):
+            if checksums[number] != file.checksums[page] & 0xFFFFFFFF:
                 refuse(file, page)
             file.checked[page >> 6] |= 1 << (page & 63)
-            file.newly_checked += 1
+            file.newly_checked, page = file.newly_checked + 1, page + 1
 
 
 @inline

@@ -49,6 +49,9 @@ from engine.sketch.model import BITS, GRID, PRINCIPAL
 from engine.sketch.principal import prepare_probe, write_coarse_query
 from engine.sketch.space import UNBOUNDED, length_of_distance, place, write_tree_point
 
+# A tree leaves a few times the model's share, and huge pages pay from a quarter of the rows up.
+_WIDE_SHARE = 0.15
+
 
 @inline
 def _take_slot(search: Search, slot: int) -> Query:
@@ -167,6 +170,8 @@ def _start_alone(search: Search, slots: Ints) -> bool:
             enough_rows = task.seed_rows
         elif strategy == MDS:
             strategy = BEST_FIRST
+    is_plain_knn = enough_rows > 0 and query.reach == UNBOUNDED and task.goal == NEAREST
+    task.segment.file.reads_widely = is_plain_knn and task.segment.model.shape.unpruned_share > _WIDE_SHARE
     if enough_rows == 0 or (enough_rows > 0 and task.goal != NEAREST):
         return False
     return descend(search, slots, strategy, enough_rows)

@@ -127,6 +127,8 @@ def descend(search: Search, slots: Ints, strategy: int, enough_rows: int) -> boo
         link = entry[LINK]
         if link >= 0:
             continue
+        if segment.file.reads_widely and segment.file.newly_checked:
+            announce_entry(segment, entry, True)
         scan_run(search, entry, slots)
         runs, rows = runs + 1, rows + end - start
         if search.defers:

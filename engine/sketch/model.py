@@ -52,6 +52,8 @@ class Shape(Struct):
     coarse_error: float
     coarse_norm: float
     fine_error_step: float
+    unpruned_share: float
+    """Of the rows, those within a usual k-NN query's reach on the leading axes. 0 if unknown."""
 
 
 class Model(Struct):

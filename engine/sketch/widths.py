@@ -116,6 +116,8 @@ def choose_widths(
         axes = width - 1
         block, probe_block = coordinates[:, done:axes], probe_coordinates[:, done:axes]
         head += _squared_gaps(probe_block, block)
+        if not done:  # a tree is cut along about this many axes
+            shape.unpruned_share = float(np.mean(head <= reach**2))
         tails = np.maximum(tails - np.einsum("ij,ij->i", block, block), 0)
         probe_tails = np.maximum(probe_tails - np.einsum("ij,ij->i", probe_block, probe_block), 0)
         bounds = (
