@@ -50,7 +50,7 @@ def _pairs(plan: Plan, part: Part, radius: float, threads: int | None, later_onl
                 batch = max(count // 4, 1)
                 continue
             start += count
-            batch = min(4 * batch, 1 << 16, max(count * _PAIRS_AT_ONCE // (len(others) + 1), 1))
+            batch = min(16 * batch, 1 << 16, max(count * _PAIRS_AT_ONCE // (len(others) + 1), 1))
             if len(others):
                 yield np.repeat(ids[at], counters[:, HITS]), others, distances
 

@@ -4,7 +4,7 @@ import math
 
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, at_most, load_wide, splat_wide, store
-from engine.kernels.scalars import count_ones, lowest_one
+from engine.kernels.scalars import count_ones, greater, lesser
 from engine.kernels.spans import Doubles, Longs, as_longs, part
 
 _FEW_HITS = 160
@@ -66,24 +66,20 @@ def _sort_few(distances: Doubles, ids: Longs, size: int, scratch: Doubles) -> No
     unsorted_ids = as_longs(part(scratch, _FEW_HITS, _FEW_HITS))
     store(scratch, (size - 1) & -LANES, splat_wide(math.nan))
     for hit in range(size):
-        scratch[hit], unsorted_ids[hit] = distances[hit], ids[hit]
+        scratch[hit], unsorted_ids[hit], ids[hit] = distances[hit], ids[hit], -1
     for hit in range(size):
-        distance, rank = splat_wide(scratch[hit]), 0
+        distance, row_id, rank = splat_wide(scratch[hit]), unsorted_ids[hit], size
         for first in range(0, size, LANES):
-            others = load_wide(scratch, first)
-            no_farther, no_nearer = at_most(others, distance), at_most(distance, others)
-            rank += count_ones(no_farther & ~no_nearer)
-            tied = no_farther & no_nearer
-            if (first != hit & -LANES and tied) or tied & (tied - 1):
-                while tied:
-                    rank += unsorted_ids[first + lowest_one(tied)] < unsorted_ids[hit]
-                    tied &= tied - 1
-        distances[rank], ids[rank] = scratch[hit], unsorted_ids[hit]
+            rank -= count_ones(at_most(distance, load_wide(scratch, first)))
+        while ids[rank] >= 0:  # ties share a rank, and line up behind it by id
+            ids[rank], row_id = lesser(ids[rank], row_id), greater(ids[rank], row_id)
+            rank += 1
+        distances[rank], ids[rank] = scratch[hit], row_id
 
 
 @kernel
 def sort_hits(distances: Doubles, ids: Longs, size: int, scratch: Doubles) -> None:
-    """Put the first `size` hits, whose ids differ, in order. `scratch` has SORTING_ROOM elements."""
+    """Put the first `size` hits in order. No id is negative, and `scratch` has SORTING_ROOM elements."""
     if 0 < size <= _FEW_HITS:
         _sort_few(distances, ids, size, scratch)
         return

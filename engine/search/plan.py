@@ -61,11 +61,9 @@ def _equal_chunks(count: int, most: int, threads: int) -> list[slice]:
 
 def _shrinking_chunks(count: int, threads: int) -> list[slice]:
     """Smaller toward the end, so that threads finish together even if one is slow to wake."""
-    chunks, start = [], 0
+    chunks, start, least = [], 0, max(count // (8 * threads), _LEAST_DESCENTS_SHARED_OUT // 4)
     while start < count:
-        share = (
-            count if threads == 1 else max((count - start) // (threads + 1), _LEAST_DESCENTS_SHARED_OUT // 4)
-        )
+        share = count if threads == 1 else max((count - start) // (threads + 1), least)
         chunks.append(slice(start, min(start + min(share, _DESCENTS_AT_ONCE), count)))
         start = chunks[-1].stop
     return chunks

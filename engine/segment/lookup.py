@@ -19,7 +19,7 @@ def positions_by_id(pairs: Spool, most_rows: int, random: np.random.Generator) -
     """Sort (id, position) records, at most `most_rows` in memory at once. A repeated id is refused."""
     if pairs.rows <= most_rows:
         if pairs.rows:
-            records = pairs.take_all()
+            (records,) = pairs.drain(pairs.rows)
             order = np.argsort(ids_of(records))
             _refuse_repeats(ids_of(records)[order])
             yield records[:, ID_BYTES:].view("<u4")[order, 0]

@@ -50,7 +50,7 @@ class Segment:
         self._dtype = np.dtype(dtype)
         regions, shape = self.regions, header.shape
         leaves = pages.blocks[regions.leaves : regions.ids, : regions.page_size * shape.row_bytes]
-        self._leaves = leaves.reshape(len(leaves), regions.page_size, shape.row_bytes)
+        self._leaves = leaves.view(f"V{shape.row_bytes}")  # NumPy copies one item much faster than a row
         self._ids = self._region(regions.ids).view("<i8")[: self.positions]
         self._lookup = self._region(regions.lookup).view("<u4")[: self.rows]
 
@@ -122,7 +122,7 @@ class Segment:
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
         leaves, places = np.divmod(np.asarray(positions, np.int64), self.regions.page_size)
         self.pages.check(self.regions.leaves + leaves)
-        rows: np.ndarray = self._leaves[leaves, places].view(self._dtype)
+        rows: np.ndarray = self._leaves[leaves, places][..., None].view(self._dtype)
         return rows
 
     def _positions_ranked(self, ranks: np.ndarray) -> np.ndarray:

@@ -73,6 +73,15 @@ class Spool:
 
     def drain(self, rows: int) -> Iterator[np.ndarray]:
         """The records in order, `rows` at a time, giving up their room as they go."""
+        yield from self._read(rows)
+        self.remove()
+
+    def remove(self) -> None:
+        """Give up the room on disk."""
+        if self._file is not None:
+            files.remove(self._file.path)
+
+    def _read(self, rows: int) -> Iterator[np.ndarray]:
         self.close()
         if self._file is not None:
             with open(self._file.path, "rb") as file:
@@ -81,7 +90,6 @@ class Spool:
                     yield np.fromfile(file, np.uint8, count * self.record_bytes).reshape(
                         count, self.record_bytes
                     )
-            files.remove(self._file.path)
         self._pieces.reverse()
         while self._pieces:
             gathered, count = [], 0
@@ -96,7 +104,8 @@ class Spool:
             yield whole
 
     def take_all(self) -> np.ndarray:
-        (records,) = self.drain(self.rows)
+        """`remove` is left to the caller: it can wait long for the device."""
+        (records,) = self._read(self.rows)
         return records
 
 

@@ -110,8 +110,10 @@ def write_segment(
     working = options.memory * (_WORKING_IF_SPILLED if spool.is_on_disk else _WORKING)
     row_cost = _bytes_per_row_grown(model, nodes)
     part_rows = max(int(working / _PARTS_AT_ONCE / row_cost), 4 * model.shape.run_rows)
-    chunk_rows = max(LANES, _CHUNK_BYTES // max(spool.record_bytes, point_bytes // 2, 64))
-    threads = min(thread_count(options.threads), max(2, int(working / _CHUNK_BYTES / 8)))
+    # A chunk may be dealt to a hundred files, and short writes are slow.
+    chunk_bytes = _CHUNK_BYTES * (min(max(options.memory >> 28, 1), 4) if rows > LANES * part_rows else 1)
+    chunk_rows = max(LANES, chunk_bytes // max(spool.record_bytes, point_bytes // 2, 64))
+    threads = min(thread_count(options.threads), max(2, int(working / chunk_bytes / 8)))
     advance = options.stage("partitioning", None)
     partitioner = Partitioner(model, nodes, part_rows, chunk_rows, threads, random, advance)
     clustering = resolve_clustering(settings, model.shape)
@@ -240,6 +242,7 @@ class _FileBuilder:
         self._pairs.append(records_of(np.arange(start, start + rows, dtype="<u4")[:, None], ids))
         header.least_id = min(header.least_id, ids.min())
         header.greatest_id = max(header.greatest_id, ids.max())
+        self._parts[number].remove()
         self._advance(rows)
         return entry, part.height
 

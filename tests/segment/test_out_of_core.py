@@ -113,3 +113,13 @@ def test_progress_reaches_every_row(build, rng):
         progress=lambda stage, *counts: reached.update({stage: counts}),
     )
     assert reached["reading"][0] == 30_000 and reached["writing"] == (30_000, 30_000)
+
+
+@pytest.mark.parametrize("order", ["sorted", "skewed", "identical"])
+def test_two_levels_are_dealt_in_one_pass_through_few_files(build, created, rng, tree, order):
+    rows, dealt = arranged(order, rng, 60_000, 20), {}
+    index = build(rows, tree=tree, memory="2MB", progress=lambda stage, done, _: dealt.update({stage: done}))
+    assert 2 * 16 < sum(path.name.startswith("spool") for path in created) < 160
+    assert dealt["partitioning"] < 1.5 * len(rows)
+    Audit(index, rows).nearest()
+    assert engine.verify(index.path).problems == []
