@@ -15,6 +15,8 @@ from engine.segment import Segment
 from engine.segment.layout import NO_ROOT
 from engine.sketch.model import FEW_DIMENSIONS, GRID
 
+_AMPLE_PAGES = 1 << 50
+
 
 class Searched(NamedTuple):
     """A segment, the mask of its allowed positions (None for all), and how many rows that is."""
@@ -48,6 +50,9 @@ def _seed_rows(segment: Segment, k: int, is_first: bool) -> int:
 
 def _with_page_limits(parts: list[Searched], budget: int) -> list[tuple[Searched, int]]:
     """The order of the search, and the pages spent by the end of each part. What one leaves goes on."""
+    # A budget that covers every page cannot be exceeded, so no row need be given up to save some of it.
+    if sum(part.segment.regions.checksums for part in parts) <= budget < NO_PAGE_LIMIT:
+        budget = _AMPLE_PAGES
     if budget == NO_PAGE_LIMIT or len(parts) == 1:
         return [(part, budget) for part in parts]
     # Rows with no tree cannot be taken nearest first, so they go first, and may use up to half.

@@ -85,3 +85,18 @@ def test_more_survivors_than_can_wait_are_fetched_if_the_budget_allows(tmp_path,
     assert (ample.io.counters[:, SCAN_SURVIVORS] > MOST_DEFERRED).all()
     assert (ample.ids == truth.ids).all() and ample.exact.all()
     assert tight.io.pages.max() <= 200 and not tight.exact.any()
+
+
+@pytest.mark.parametrize("added", [0, 2500])
+@pytest.mark.parametrize(("gap", "k"), [(1e4, 10), (0, 5000)])
+def test_a_budget_as_large_as_the_index_gives_the_exact_answer(tmp_path, gap, k, added):
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(12_000, 64)) + gap * random.normal(size=(2, 64))[np.arange(12_000) % 2]
+    rows = rows.astype(np.float32)
+    engine.build(tmp_path / "index", rows, block_size=65536)
+    with engine.open(tmp_path / "index", writable=True) as index:
+        index.add(rows[:added] + 1)
+        queries, budget = rows[:10] + 0.1, index.info.bytes // 65536
+        found = index.search(queries, k, max_pages=budget)
+        assert found.exact.all() and found.io.pages.max() <= budget
+        assert (found.ids == index.search(queries, k).ids).all()
