@@ -23,6 +23,8 @@ from engine.pager.reading import DamagedPageError, PageFile, announce, read_page
 TAKEN = -2
 """Replaces a wanted id once its row has been found."""
 
+_MOST_SPARE_BYTES = 1 << 20
+
 
 class Layout(Struct):
     """Where a table's parts lie in its file."""
@@ -169,10 +171,10 @@ class Excerpts:
         except IndexError:
             sets = {name: empty_page_set(self._file.blocks) for name in ("of_query", "of_call")}
             copier = _Copier(file=self._file.pages.view, layout=self._layout, **sets)
-        places, records = (
-            np.empty(len(wanted), np.int64),
-            np.empty(len(wanted) * self._record_bytes, np.uint8),
-        )
+        room = len(wanted)
+        if room * self._record_bytes > _MOST_SPARE_BYTES:  # nearly all may be padding
+            room = int(np.count_nonzero(wanted >= 0))
+        places, records = np.empty(room, np.int64), np.empty(room * self._record_bytes, np.uint8)
         try:
             heap_bytes = _copy_records.compiled(copier, wanted, offsets, places, records, blocks)
         except DamagedPageError:

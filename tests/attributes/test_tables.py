@@ -1,5 +1,6 @@
 import datetime
 import pickle
+import tracemalloc
 from decimal import Decimal
 
 import numpy as np
@@ -221,3 +222,17 @@ def test_long_values_are_exported_in_bounded_chunks(tmp_path, monkeypatch):
         row for c in chunks for row in zip(c.vectors[:, 0], c.attributes["note"].to_pylist(), strict=True)
     ]
     assert sorted(rows) == list(enumerate(notes[:40]))
+
+
+def test_padding_takes_no_room_for_attributes(build):
+    rows = np.arange(20.0)[:, None]
+    index = build(rows, attributes={f"c{number}": np.arange(20) + number for number in range(200)})
+    index.search(rows[:1])
+    tracemalloc.start()
+    try:
+        result = index.search(rows[:2], k=100_000)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20e6
+    assert result.to_arrow()["c7"].to_pylist() == (result.ids[:, :20].ravel() + 7).tolist()
