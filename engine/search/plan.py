@@ -61,10 +61,14 @@ def _equal_chunks(count: int, most: int, threads: int) -> list[slice]:
 
 def _shrinking_chunks(count: int, threads: int) -> list[slice]:
     """Smaller toward the end, so that threads finish together even if one is slow to wake."""
-    chunks, start, least = [], 0, max(count // (8 * threads), _LEAST_DESCENTS_SHARED_OUT // 4)
+    chunks, start = [], 0
     while start < count:
-        share = count if threads == 1 else max((count - start) // (threads + 1), least)
-        chunks.append(slice(start, min(start + min(share, _DESCENTS_AT_ONCE), count)))
+        # Each round shares out most of what is left, because every chunk waits once for the GIL.
+        left = count - start
+        is_last = threads == 1 or left < max(count // 8, threads * _LEAST_DESCENTS_SHARED_OUT // 2)
+        share = min(-(-(left if is_last else left * 5 // 6) // threads), _DESCENTS_AT_ONCE)
+        for first in range(start, min(start + threads * share, count), share):
+            chunks.append(slice(first, min(first + share, count)))
         start = chunks[-1].stop
     return chunks
 
