@@ -33,7 +33,7 @@ LIBRARIES = {
     "sqlite_vec": "sqlite-vec",
 }
 # Enough independent sums to hide the instruction's latency.
-_CHAINS, _VECTOR_BYTES = 16, 64
+_CHAINS = 12
 
 
 def memory_bytes() -> int:
@@ -84,18 +84,36 @@ def read_bandwidth(size: int, threads: int) -> float:
     return words.nbytes / _best_on_threads(_total, np.array_split(words, threads))
 
 
+def _vector_bytes() -> int:
+    """The width of the byte product that nearpage would use here, or 0 for any but the two measured."""
+    has = get_host_cpu_features().get
+    return 64 if has("avx512vnni") else 32 if has("avx2") and not (has("avxvnni") or has("avx512bw")) else 0
+
+
 def _define_byte_products(_: Any, steps: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        words, codes = ir.VectorType(ir.IntType(32), 16), ir.VectorType(ir.IntType(8), _VECTOR_BYTES)
-        dot = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(words, [words, codes, codes]), "llvm.x86.avx512.vpdpbusd.512"
-        )
-        cells = [cgutils.alloca_once_value(builder, words([chain] * 16)) for chain in range(_CHAINS)]
-        factor = codes([3] * _VECTOR_BYTES)
+        width = _vector_bytes()
+        words, codes = ir.VectorType(ir.IntType(32), width // 4), ir.VectorType(ir.IntType(8), width)
+        factor = codes([3] * width)
+
+        def call(name: str, result: Any, *operands: Any) -> Any:
+            kind = ir.FunctionType(result, [each.type for each in operands])
+            return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+        def step(sums: Any) -> Any:
+            if width == 64:
+                return call("llvm.x86.avx512.vpdpbusd.512", words, sums, factor, factor)
+            shorts = ir.VectorType(ir.IntType(16), width // 2)
+            products = call("llvm.x86.avx2.pmadd.ub.sw", shorts, builder.bitcast(sums, codes), factor)
+            return builder.bitcast(products, words)
+
+        cells = [
+            cgutils.alloca_once_value(builder, words([chain + 1] * words.count)) for chain in range(_CHAINS)
+        ]
         with cgutils.for_range(builder, arguments[0]):
             for cell in cells:
-                builder.store(builder.call(dot, [builder.load(cell), factor, factor]), cell)
-        total = words([0] * 16)
+                builder.store(step(builder.load(cell)), cell)
+        total = words([0] * words.count)
         for cell in cells:
             total = builder.add(total, builder.load(cell))
         return builder.extract_element(total, ir.IntType(32)(0))
@@ -112,8 +130,8 @@ def _multiply(steps: int) -> Any:
 
 
 def byte_product_rate(threads: int) -> float | None:
-    """Byte multiply-adds a second, on registers alone. None without AVX-512 VNNI."""
-    if not get_host_cpu_features().get("avx512vnni"):
+    """Byte multiply-adds a second, on registers alone. None unless by AVX-512 VNNI or plain AVX2."""
+    if not (width := _vector_bytes()):
         return None
     steps = 20_000_000
-    return threads * steps * _CHAINS * _VECTOR_BYTES / _best_on_threads(_multiply, [steps] * threads)
+    return threads * steps * _CHAINS * width / _best_on_threads(_multiply, [steps] * threads)
