@@ -21,8 +21,9 @@ from engine.kernels.spans import Ints, as_bytes, as_ints, part
 from engine.kernels.tiles import TILE_ROWS
 from engine.pager.nodes import FIRST_RUN, RUN, START
 from engine.search.nodes import node_pages, run_pages
+from engine.search.reach import tighten
 from engine.search.runs import note_survivors, run_offset, tile_words
-from engine.search.settle import can_afford, settle_candidates, tighten
+from engine.search.settle import can_afford, settle_candidates
 from engine.search.state import SCAN_SURVIVORS, SURVIVOR_BATCH, UNPROVEN, Query, Search
 from engine.search.survivors import refine_survivors
 from engine.sketch.principal import coarse_lower_bound
@@ -91,13 +92,19 @@ def _make_room(search: Search, slot: int, kept: int) -> None:
     _drop_unreachable(search, query)
     if search.deferred_count <= kept:
         return
-    if kept == _KEPT_IF_AMPLE and _spare_pages(query) > _PAGES_PER_PAGE_KEPT_BACK * _FEWEST_KEPT:
-        _fetch_nearest(search, slot, greater(search.deferred_count - kept, _FEWEST_KEPT))
-        return
     select(search.deferred, 0, search.deferred_count, kept)
     nearest_lost = search.deferred[kept]
     for index in range(kept, search.deferred_count):
         nearest_lost = lesser(nearest_lost, search.deferred[index])
+    # Bounds no greater than the codes' own error do not tell which rows to give up.
+    shape = search.task.segment.model.shape
+    is_blind = rank_of(nearest_lost) <= (shape.coarse_error + query.terms.error) * shape.coarse_step
+    if (is_blind and _spare_pages(query) > 0) or (
+        kept == _KEPT_IF_AMPLE and 4 * _spare_pages(query) > query.pages_left
+    ):
+        _fetch_nearest(search, slot, greater(search.deferred_count - kept, _FEWEST_KEPT))
+        settle_candidates(search, query)
+        return
     search.deferred_count, query.cutoff = kept, lesser(query.cutoff, rank_of(nearest_lost))
     tighten(search, query)
 

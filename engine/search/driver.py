@@ -12,14 +12,9 @@ from engine.kernels.spans import Bytes, Doubles, Ints, Longs, add_atomically, as
 from engine.kernels.tiles import PROBE_HEADER, SHIFT
 from engine.pager.counter import empty, empty_into
 from engine.pager.reading import read_pages
+from engine.search.reach import tighten
 from engine.search.screening import screen_listed
-from engine.search.settle import (
-    can_afford,
-    farthest_hit,
-    settle_all,
-    settle_candidates,
-    tighten,
-)
+from engine.search.settle import can_afford, farthest_hit, settle_all, settle_candidates
 from engine.search.state import (
     BY_TREE,
     COUNT,

@@ -18,12 +18,8 @@ from engine.pager.counter import add_pages, bits_in_word
 from engine.pager.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
 from engine.pager.reading import read_pages
 from engine.search.admission import allowed_bits, window_bits
-from engine.search.settle import (
-    keep_upper_bounds,
-    settle_candidates,
-    settle_identical,
-    settle_range,
-)
+from engine.search.reach import keep_upper_bounds
+from engine.search.settle import settle_candidates, settle_identical, settle_range
 from engine.search.state import (
     HITS,
     RUN_ROWS,

@@ -11,7 +11,8 @@ from engine.kernels.lanes import LANES, at_most, load, minimum, splat, store
 from engine.kernels.norms import L2, accumulate, length_of, reduced_length
 from engine.kernels.scalars import greater, lesser, low_ones, lowest_one, quotient, ranked
 from engine.kernels.spans import Floats, Longs, part
-from engine.search.settle import expect_row, keep_upper_bounds, load_row, settle_candidates
+from engine.search.reach import keep_upper_bounds
+from engine.search.settle import expect_row, load_row, settle_candidates
 from engine.search.state import LEAF_PAGES, LEAF_ROWS, RUN_ROWS, SCAN_SURVIVORS, Query, Search
 from engine.sketch.space import place
 

@@ -100,3 +100,13 @@ def test_a_budget_as_large_as_the_index_gives_the_exact_answer(tmp_path, gap, k,
         found = index.search(queries, k, max_pages=budget)
         assert found.exact.all() and found.io.pages.max() <= budget
         assert (found.ids == index.search(queries, k).ids).all()
+
+
+@pytest.mark.parametrize(("balls", "count"), [(2, 12_000), (60, 60_000)])
+def test_a_budget_is_not_left_unspent_when_coarse_bounds_tell_nothing(tmp_path, balls, count):
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(count, 64)) + 1e4 * random.normal(size=(balls, 64))[np.arange(count) % balls]
+    index, queries = engine.build(tmp_path / "index", rows.astype(np.float32)), rows[:10] + 0.1
+    truth = index.search(queries)
+    found = index.search(queries, max_pages=int(truth.io.pages.max()) * 3 // 2)
+    assert (found.ids == truth.ids).all() and found.exact.all()
