@@ -43,7 +43,7 @@ def _against_default(run: Run, name: str, work: Workload, system: str, options: 
         f"{duration(time)}; {figure(each.search(work.queries[:40]).io.pages.mean())} pages a query"
         for time, each in ((seconds, index), (default_seconds, default))
     )
-    beside = f"{default.info.tree} + {default.info.clustering} {theirs}"
+    beside = f"{default.info.tree} + {default.info.clustering or 'no clusters'} {theirs}"
     run.add(Row(f"{name}, {system}: build", mine, beside, seconds / default_seconds))
     target = Target(1.5, at_most=True) if system == VP_TREE and name != "elnino" else NO_TARGET
     for call, batch in BATCHES.items():
