@@ -1,5 +1,6 @@
 """Builds whose rows do not fit in their memory budget."""
 
+import os
 import tracemalloc
 
 import numpy as np
@@ -116,10 +117,15 @@ def test_progress_reaches_every_row(build, rng):
 
 
 @pytest.mark.parametrize("order", ["sorted", "skewed", "identical"])
-def test_two_levels_are_dealt_in_one_pass_through_few_files(build, created, rng, tree, order):
-    rows, dealt = arranged(order, rng, 60_000, 20), {}
-    index = build(rows, tree=tree, memory="2MB", progress=lambda stage, done, _: dealt.update({stage: done}))
-    assert 2 * 16 < sum(path.name.startswith("spool") for path in created) < 160
+def test_two_levels_are_dealt_in_one_pass_through_few_files(build, rng, tree, order):
+    rows, dealt, descriptors = arranged(order, rng, 60_000, 20), {}, []
+
+    def note(stage, done, _):
+        dealt[stage] = done
+        descriptors.append(len(os.listdir("/dev/fd")))
+
+    index = build(rows, tree=tree, memory="2MB", progress=note)
+    assert 16 < max(descriptors) - min(descriptors) <= 130
     if order == "sorted":  # the others put nearly every row in one cluster, which has only sixteen slots
         assert dealt["partitioning"] < 1.5 * len(rows)
     Audit(index, rows).nearest()
