@@ -4,6 +4,7 @@
     sorting.py    sorts pairs of integers on disk
     kernels.py    compiled loops
     lookup.py     a static B-tree from an id, or a key's hash, to a record
+    excerpts.py   copies rows out of a table file, and counts their blocks
     buffers.py    Arrow arrays to and from plain bytes
     types.py      the types in which values are kept, and conversions that lose nothing
     schema.py     which columns an index has, and how new values are fitted to them
@@ -14,5 +15,5 @@
     gather.py     collects the columns of given ids from several tables
     condition.py  `where`, evaluated by DuckDB
 
-All but the first four import pyarrow, so the catalog imports them on first use.
+All but the first five import pyarrow, so the catalog imports them on first use.
 """

@@ -8,17 +8,24 @@ import numpy as np
 
 from engine.arrays import ByteArray, IntArray
 from engine.attributes.blocks import BlockFile
-from engine.attributes.kernels import MAX_GATHERED, entry_not_below
+from engine.attributes.kernels import entry_not_below, require_gatherable
 from engine.attributes.lookup import LookupShape
 from engine.attributes.sorting import PAIR_BYTES
-from engine.errors import ResultTooLargeError
 from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.scalars import quotient
 from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, copy, part, prefetch
 from engine.kernels.structs import Struct
 from engine.pager.counter import PageSet, empty, empty_into
 from engine.pager.mapping import empty_page_set
-from engine.pager.reading import DamagedPageError, PageFile, announce, read_page, read_pages, refuse
+from engine.pager.reading import (
+    DamagedPageError,
+    PageFile,
+    announce,
+    pages_under,
+    read_page,
+    read_pages,
+    refuse,
+)
 
 TAKEN = -2
 """Replaces a wanted id once its row has been found."""
@@ -76,14 +83,15 @@ def _row_of(copier: _Copier, row_id: int) -> int:
 def _expect(file: PageFile, start: int, size: int) -> None:
     prefetch(file.data, start)
     if file.newly_checked:
-        announce(file, quotient(start, file.block_size), quotient(start + size - 1, file.block_size))
+        first, last = pages_under(file, start, size)
+        announce(file, first, last)
 
 
 @inline
 def _read(copier: _Copier, start: int, size: int) -> Bytes:
     file = copier.file
     if size:
-        first, last = quotient(start, file.block_size), quotient(start + size - 1, file.block_size)
+        first, last = pages_under(file, start, size)
         read_pages(file, copier.of_query, first, last)
     return part(file.data, start, size)
 
@@ -147,7 +155,7 @@ class Excerpts:
     def __init__(self, file: BlockFile, record_bytes: int, spans: list[int], by_id: bool) -> None:
         """Unless `by_id`, rows are asked for by their numbers."""
         about = file.description
-        self._file, self._record_bytes, self._most_bytes = file, record_bytes, MAX_GATHERED * len(spans)
+        self._file, self._record_bytes, self._columns = file, record_bytes, len(spans)
         self._idle: list[_Copier] = []
         self._layout = Layout(
             rows=about["rows"],
@@ -179,10 +187,9 @@ class Excerpts:
             heap_bytes = _copy_records.compiled(copier, wanted, offsets, places, records, blocks)
         except DamagedPageError:
             raise self._file.pages.damage(copier.file.damaged_page) from None
-        if heap_bytes > self._most_bytes:
-            raise ResultTooLargeError("These rows hold over 2 GB in one column. Ask for fewer at a time.")
+        require_gatherable(heap_bytes, self._columns)
         heap, copied, distinct = np.empty(heap_bytes, np.uint8), copier.copied, copier.distinct_blocks
-        if self._most_bytes:
+        if self._columns:
             _copy_heap.compiled(copier, records, heap)
         self._idle.append(copier)
         return places[:copied], records[: copied * self._record_bytes], heap, distinct

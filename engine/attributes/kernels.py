@@ -65,11 +65,16 @@ def _blocks_under(starts: Longs, lengths: Longs, block_size: int, owners: Longs,
     return count
 
 
+def require_gatherable(size: int, columns: int) -> None:
+    """Refuse more bytes than so many columns can hold."""
+    if size > MAX_GATHERED * columns:
+        raise ResultTooLargeError("These rows hold over 2 GB in one column. Ask for fewer at a time.")
+
+
 def gather_spans(heap: ByteArray, starts: IntArray, lengths: IntArray) -> tuple[NDArray[np.int32], ByteArray]:
     """Some spans of the heap, end to end, and their n + 1 offsets."""
     total = int(lengths.sum())
-    if total > MAX_GATHERED:
-        raise ResultTooLargeError("These rows hold over 2 GB in one column. Ask for fewer at a time.")
+    require_gatherable(total, columns=1)
     offsets, data = np.empty(len(starts) + 1, np.int32), np.empty(total, np.uint8)
     _gather_spans(heap, starts, lengths, offsets, data)
     return offsets, data

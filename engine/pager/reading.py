@@ -46,6 +46,12 @@ class PageFile(Struct):
     damaged_page: int
 
 
+@inline
+def pages_under(file: PageFile, offset: int, size: int) -> tuple[int, int]:
+    """The first and the last page of one or more bytes."""
+    return quotient(offset, file.block_size), quotient(offset + size - 1, file.block_size)
+
+
 @instruction(int)
 def _advise(emit: Emitter, data: Bytes, offset: int, size: int, advice: int) -> Value:
     """0 if the OS took the advice."""

@@ -2,5 +2,6 @@
 
 Compiled, from the top down: `driver` runs queries over one segment; `traversal` walks its nodes;
 `runs` scans sketches; `survivors` checks fine sketches; `settle` reads leaves and keeps hits.
-Python's side is `request`, `tasks` and `plan`.
+`reach` tightens a query's reach; `screening` and `packing` serve filters, and `budgets` serves
+`max_pages`. Python's side is `request`, `routes`, `tasks` and `plan`.
 """

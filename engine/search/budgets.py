@@ -21,7 +21,7 @@ from engine.kernels.spans import Ints, as_bytes, as_ints, part
 from engine.kernels.tiles import TILE_ROWS
 from engine.pager.nodes import FIRST_RUN, RUN, START
 from engine.search.nodes import node_pages, run_pages
-from engine.search.reach import tighten
+from engine.search.reach import keep_within_reach, tighten
 from engine.search.runs import note_survivors, run_offset, tile_words
 from engine.search.settle import can_afford, settle_candidates
 from engine.search.state import SCAN_SURVIVORS, SURVIVOR_BATCH, UNPROVEN, Query, Search
@@ -42,12 +42,7 @@ def _spare_pages(query: Query) -> int:
 
 @kernel
 def _drop_unreachable(search: Search, query: Query) -> None:
-    deferred, count, farthest = search.deferred, 0, ranked(query.reach, 0xFFFFFFFF)
-    for index in range(search.deferred_count):
-        row = deferred[index]
-        deferred[count] = row
-        count += row <= farthest
-    search.deferred_count = count
+    search.deferred_count = keep_within_reach(query, search.deferred, search.deferred_count)
 
 
 @kernel
@@ -112,12 +107,8 @@ def _make_room(search: Search, slot: int, kept: int) -> None:
 @kernel
 def defer_survivors(search: Search, slot: int, entry: Ints, runs: int) -> None:
     """Those of the `runs`-th run scanned, whose tiles are still in the CPU's cache."""
-    segment, query, masks, words = (
-        search.task.segment,
-        search.queries[slot],
-        search.survivor_masks,
-        tile_words(search),
-    )
+    segment, query = search.task.segment, search.queries[slot]
+    masks, words = search.survivor_masks, tile_words(search)
     run = as_ints(
         part(segment.file.data, run_offset(segment, entry[FIRST_RUN]), segment.model.shape.run_bytes)
     )

@@ -165,8 +165,8 @@ def _start_alone(search: Search, slots: Ints) -> bool:
             enough_rows = task.seed_rows
         elif strategy == MDS:
             strategy = BEST_FIRST
-    is_plain_knn = enough_rows > 0 and query.reach == UNBOUNDED and task.goal == NEAREST
-    task.segment.file.reads_widely = is_plain_knn and task.segment.model.shape.unpruned_share > _WIDE_SHARE
+    needs_seeds = enough_rows > 0 and query.reach == UNBOUNDED and task.goal == NEAREST
+    task.segment.file.reads_widely = needs_seeds and task.segment.model.shape.unpruned_share > _WIDE_SHARE
     if enough_rows == 0 or (enough_rows > 0 and task.goal != NEAREST):
         return False
     return descend(search, slots, strategy, enough_rows)

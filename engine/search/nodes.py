@@ -20,7 +20,7 @@ from engine.pager.nodes import (
     centres_of,
     spreads_of,
 )
-from engine.pager.reading import announce, read_in_bulk, read_pages, refuse
+from engine.pager.reading import announce, pages_under, read_in_bulk, read_pages, refuse
 from engine.search.runs import run_offset
 from engine.search.state import NODE_PAGES, Query
 from engine.segment.reader import SegmentView
@@ -37,19 +37,14 @@ def _node_offset(segment: SegmentView, number: int) -> int:
 
 
 @inline
-def _pages_at(segment: SegmentView, offset: int, size: int) -> tuple[int, int]:
-    return quotient(offset, segment.file.block_size), quotient(offset + size - 1, segment.file.block_size)
-
-
-@inline
 def node_pages(segment: SegmentView, number: int) -> tuple[int, int]:
     """The first and the last."""
-    return _pages_at(segment, _node_offset(segment, number), 4 * segment.nodes.words)
+    return pages_under(segment.file, _node_offset(segment, number), 4 * segment.nodes.words)
 
 
 @inline
 def run_pages(segment: SegmentView, first_run: int, runs: int) -> tuple[int, int]:
-    return _pages_at(segment, run_offset(segment, first_run), runs * segment.model.shape.run_bytes)
+    return pages_under(segment.file, run_offset(segment, first_run), runs * segment.model.shape.run_bytes)
 
 
 @inline

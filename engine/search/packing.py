@@ -5,7 +5,7 @@ from engine.kernels.scalars import low_ones, lowest_one, payload_of, quotient
 from engine.kernels.spans import Floats, Ints, as_ints, part
 from engine.kernels.tiles import TILE_ROWS
 from engine.pager.nodes import END, FIRST_RUN, LINK, RUN, START, entry_of
-from engine.pager.reading import check_pages
+from engine.pager.reading import check_pages, pages_under
 from engine.search.admission import allowed_between, allowed_bits
 from engine.search.runs import count_scan, note_survivors, run_offset, scan_tile, tile_words
 from engine.search.state import SURVIVOR_BATCH, Search
@@ -37,9 +37,9 @@ def _scan_packed(search: Search, rows: int, start: int, end: int, slots: Ints) -
     for index in range(len(slots)):
         chosen[count] = slots[index]
         count += wanted[slots[index]] & entries != 0
-    block_size, chosen = search.task.segment.file.block_size, part(chosen, 0, count)
-    covered = payload_of(sources[rows - 1]) - payload_of(sources[0]) + 1
-    count_scan(search, quotient(start, block_size), quotient(end - 1, block_size), covered, chosen)
+    first_page, last_page = pages_under(search.task.segment.file, start, end - start)
+    chosen, covered = part(chosen, 0, count), payload_of(sources[rows - 1]) - payload_of(sources[0]) + 1
+    count_scan(search, first_page, last_page, covered, chosen)
     tile, masks = part(search.packed_tile, 0, tile_words(search)), search.packed_masks
     for index in range(0, scan_tile(search, tile, 0, low_ones(rows), chosen, masks, 0), 2):
         mask, slot = masks[index], masks[index + 1] >> 32
@@ -69,15 +69,11 @@ def scan_packed_runs(search: Search, node: Floats, runs: int, slots: Ints, masks
             offset = (
                 run_offset(segment, entry[FIRST_RUN]) + quotient(first - entry[START], TILE_ROWS) * 4 * words
             )
-            tile, allowed = (
-                as_ints(part(segment.file.data, offset, 4 * words)),
-                allowed_bits(search.task, first, entry[END]),
-            )
+            tile = as_ints(part(segment.file.data, offset, 4 * words))
+            allowed = allowed_bits(search.task, first, entry[END])
             if allowed:
-                block_size = segment.file.block_size
-                check_pages(
-                    segment.file, quotient(offset, block_size), quotient(offset + 4 * words - 1, block_size)
-                )
+                first_page, last_page = pages_under(segment.file, offset, 4 * words)
+                check_pages(segment.file, first_page, last_page)
             while allowed:
                 row = lowest_one(allowed)
                 allowed &= allowed - 1

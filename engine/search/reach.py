@@ -2,8 +2,8 @@
 
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, minimum, shifted_up, splat, store
-from engine.kernels.scalars import greater, lesser, lowest_one
-from engine.kernels.spans import Floats
+from engine.kernels.scalars import greater, lesser, lowest_one, ranked
+from engine.kernels.spans import Floats, Longs
 from engine.kernels.tiles import THRESHOLD
 from engine.search.state import BY_TREE, HITS, UNPROVEN, Query, Search
 from engine.sketch.model import BITS, PRINCIPAL
@@ -59,3 +59,14 @@ def keep_upper_bounds(search: Search, query: Query, bounds: Lanes, chosen: int) 
     # Once to cover those k rows' ideal distances, and again for whatever ties with them.
     ideal = widened(shape, query.upper_bounds[search.task.k - 1], query.slack)
     query.reach = lesser(query.reach, widened(shape, ideal, query.slack))
+
+
+@inline
+def keep_within_reach(query: Query, rows: Longs, count: int) -> int:
+    """Of `count` rows `ranked` by lower bound, move those within reach to the front. Returns how many."""
+    farthest, kept = ranked(query.reach, 0xFFFFFFFF), 0
+    for index in range(count):
+        row = rows[index]
+        rows[kept] = row
+        kept += row <= farthest
+    return kept

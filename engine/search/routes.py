@@ -6,14 +6,14 @@ The costs are rough nanoseconds. A poor guess costs time, never an answer.
 import math
 
 from engine.search.request import Request
-from engine.search.state import BY_TREE, MEASURED, NO_PAGE_LIMIT
+from engine.search.state import BY_TREE, MEASURED, MOST_SLOTS, NO_PAGE_LIMIT
 from engine.search.strategies import AUTO
 from engine.segment import Segment
 from engine.segment.layout import NO_ROOT
 from engine.sketch.model import FEW_DIMENSIONS, GRID, NO_SKETCH
 
 NEVER = 1 << 62
-_LEAST_SCREENED, _MOST_IN_A_CHUNK = 4, 512
+_LEAST_SCREENED = 4
 # With more allowed than this, the tree reads much less of the file, whichever is quicker.
 _GREATEST_SHARE_SCREENED = 1 / 6
 
@@ -52,4 +52,4 @@ def routes_for(segment: Segment, rows: int, k: int, may_screen: bool) -> tuple[i
     if not may_screen or not has_bounding_space or saved <= 0:
         return route, NEVER
     least = max(math.ceil(rows * (40 + shape.dimensions) / saved), _LEAST_SCREENED)
-    return route, least if least <= _MOST_IN_A_CHUNK else NEVER
+    return route, least if least <= MOST_SLOTS else NEVER

@@ -11,12 +11,12 @@ from engine.kernels.lanes import (
     store_ranked,
 )
 from engine.kernels.norms import length_of, reduced_length
-from engine.kernels.scalars import count_ones, lesser, quotient
+from engine.kernels.scalars import count_ones, lesser
 from engine.kernels.spans import Bytes, Ints, Longs, as_ints, part, prefetch
 from engine.kernels.tiles import TILE_ROWS, WORDS_AHEAD, survivors_of_four, survivors_of_one
 from engine.pager.counter import add_pages, bits_in_word
 from engine.pager.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
-from engine.pager.reading import read_pages
+from engine.pager.reading import pages_under, read_pages
 from engine.search.admission import allowed_bits, window_bits
 from engine.search.reach import keep_upper_bounds
 from engine.search.settle import settle_candidates, settle_identical, settle_range
@@ -149,8 +149,7 @@ def scan_run(search: Search, entry: Ints, slots: Ints) -> None:
     """Look through an entry that has no child, for the queries in these slots."""
     segment, start, end = search.task.segment, entry[START], entry[END]
     shape, offset = segment.model.shape, run_offset(search.task.segment, entry[FIRST_RUN])
-    first_page = quotient(offset, segment.file.block_size)
-    last_page = quotient(offset + shape.run_bytes - 1, segment.file.block_size)
+    first_page, last_page = pages_under(segment.file, offset, shape.run_bytes)
     run = part(segment.file.data, offset, shape.run_bytes)
     if shape.sketch > GRID and entry[LINK] != IDENTICAL:
         count_scan(search, first_page, last_page, end - start, slots)

@@ -6,12 +6,12 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.distances import distance
 from engine.kernels.heaps import heapify_hits, precedes, sink, sink_hit
 from engine.kernels.rows import widen
-from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, quotient, rank_of, ranked
+from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, quotient, rank_of
 from engine.kernels.spans import Longs, as_longs, part, prefetch
 from engine.pager.counter import pages_missing
 from engine.pager.reading import announce, read_page
 from engine.search.admission import allowed_between, allowed_bits, window_bits
-from engine.search.reach import tighten
+from engine.search.reach import keep_within_reach, tighten
 from engine.search.state import (
     CANDIDATES,
     COUNT,
@@ -253,12 +253,8 @@ def settle_all(search: Search, query: Query, positions: Longs, fetch_ahead: bool
 @kernel
 def settle_candidates(search: Search, query: Query) -> None:
     """Measure the waiting candidates that are still within reach."""
-    task, candidates, count = search.task, query.candidates, 0
-    farthest = ranked(query.reach, 0xFFFFFFFF)
-    for index in range(query.candidate_count):
-        candidate = candidates[index]
-        candidates[count] = candidate
-        count += candidate <= farthest
+    task, candidates = search.task, query.candidates
+    count = keep_within_reach(query, candidates, query.candidate_count)
     query.counters[CANDIDATES] += count
     query.candidate_count = 0
     if task.goal == NEAREST and count + query.counters[HITS] > task.k + (task.k >> 2) + 4:

@@ -200,8 +200,9 @@ def sweep(search: Search, count: int) -> None:
             wanted = _wanted_entries(search, link, slots, masks)
             if len(search.task.allowed) and segment.model.shape.sketch > GRID:
                 packed = runs_worth_packing(search, node_at(segment, link), wanted, count)
-                scan_packed_runs(search, node_at(segment, link), packed, slots, masks)
-                wanted ^= packed
+                if packed:
+                    scan_packed_runs(search, node_at(segment, link), packed, slots, masks)
+                    wanted ^= packed
             levels[2 * depth] = link << LANES | wanted
             levels[2 * depth + 1], link = count, -1
         if not levels[2 * depth] & ALL_LANES:

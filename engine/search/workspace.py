@@ -12,12 +12,11 @@ from engine.pager.mapping import empty_page_set
 from engine.pager.nodes import MAX_HEIGHT
 from engine.search.budgets import MOST_DEFERRED
 from engine.search.screening import MOST_BLOCK_ROWS, block_room
-from engine.search.state import MOST_SEEDS, MOST_UPPER_BOUNDS, SURVIVOR_BATCH, Queries, Search
+from engine.search.state import MOST_SEEDS, MOST_SLOTS, MOST_UPPER_BOUNDS, SURVIVOR_BATCH, Queries, Search
 from engine.search.traversal import FRONTIER_WORDS
 from engine.segment import Segment
 from engine.sketch.space import new_point
 
-_MOST_SLOTS = 512
 _SLOTS_BYTES = 48 << 20
 
 
@@ -45,7 +44,7 @@ class Workspaces:
         }
         # Larger indexes need more bits per query to count pages, so fewer queries share a sweep.
         self.slots = (
-            max(1, min(_MOST_SLOTS, _SLOTS_BYTES // (12 * sum(self._each.values())))) if shares_sweeps else 1
+            max(1, min(MOST_SLOTS, _SLOTS_BYTES // (12 * sum(self._each.values())))) if shares_sweeps else 1
         )
 
     def new(self) -> Search:
