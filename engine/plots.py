@@ -11,10 +11,10 @@ import numpy as np
 from engine.catalog import Part, masks
 from engine.errors import InvalidInputError
 from engine.extras import import_extra
-from engine.pager.nodes import END, LINK, START, UNUSED, entries_of
 from engine.segment import Segment
 from engine.segment.layout import PADDING_ID
 from engine.settings import Settings
+from engine.trees.nodes import END, LINK, START, UNUSED, entries_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

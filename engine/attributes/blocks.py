@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from engine.arrays import IntArray
 from engine.errors import CorruptIndexError
 from engine.pager.checksum import block_checksums
-from engine.pager.files import OutputFile
 from engine.pager.geometry import blocks_for
 from engine.pager.mapping import MappedPages, map_file
 from engine.pager.writing import BlockWriter, Region
 from engine.settings import FORMAT_VERSION
+from engine.system.files import OutputFile
 
 MAGIC = b"NPBLOCKS"
 # Magic, format version, block size, blocks, length of the description, checksum of the table.

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from engine.arrays import IntArray
-from engine.pager import files
+from engine.system import files
 
 PAIR_BYTES = 16
 # The pairs, their order, the sorted copy, and the previous result that a consumer still holds.

@@ -14,7 +14,7 @@ from engine.attributes.schema import encode
 from engine.attributes.sorting import sorted_pairs
 from engine.attributes.table import SCAN_BYTES, FileTable, hash_keys
 from engine.errors import InvalidInputError
-from engine.pager import files
+from engine.system import files
 
 
 class TableWriter:

@@ -28,9 +28,9 @@ from engine.catalog.publishing import FolderKind, publishing
 from engine.catalog.snapshot import Snapshot
 from engine.catalog.writing import FileMaker
 from engine.errors import CorruptIndexError, EngineError, FormatVersionError
-from engine.pager import files
 from engine.segment import BuildOptions
 from engine.settings import Settings
+from engine.system import files
 
 if TYPE_CHECKING:
     from engine.formats import Source

@@ -25,10 +25,10 @@ from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Selection, Snapshot
 from engine.catalog.writing import FileMaker
 from engine.errors import InvalidInputError
-from engine.pager import files
 from engine.segment import BuildOptions
 from engine.settings import Settings
 from engine.sketch.extent import Extent
+from engine.system import files
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -19,8 +19,8 @@ from typing import NamedTuple
 from engine.catalog.folder import CATALOG, NOTE, SPARE
 from engine.catalog.manifest import Change, Manifest, Summary, seal, unseal
 from engine.errors import CorruptIndexError, FormatVersionError
-from engine.pager import files
 from engine.settings import FORMAT_VERSION
+from engine.system import files
 
 Entries = dict[bytes, bytes]
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from engine.errors import NotAnIndexError
-from engine.pager import files
+from engine.system import files
 
 CATALOG = "catalog.mdb"
 CATALOG_LOCK = "catalog.mdb-lock"

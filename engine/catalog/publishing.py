@@ -9,7 +9,7 @@ from typing import NamedTuple
 from engine.catalog.folder import staging
 from engine.catalog.locking import WriterLock
 from engine.errors import IndexBusyError
-from engine.pager import files
+from engine.system import files
 
 
 class FolderKind(NamedTuple):

@@ -19,8 +19,8 @@ from engine.catalog.manifest import Definition, FileEntry, SegmentEntry
 from engine.catalog.masks import Mask
 from engine.catalog.opening import open_part
 from engine.catalog.part import StoredPart
-from engine.pager import files
 from engine.segment import BuildOptions, write_segment
+from engine.system import files
 
 if TYPE_CHECKING:
     from engine.attributes.writer import TableWriter

@@ -7,7 +7,7 @@ from engine.kernels.lanes import LANES, Lanes, load, maximum, minimum, splat
 from engine.kernels.norms import L2, accumulate, combine, length_of
 from engine.kernels.points import Points, point_at
 from engine.kernels.spans import Floats
-from engine.pager.nodes import NodeShape, stretch_intervals
+from engine.trees.nodes import NodeShape, stretch_intervals
 
 
 def box_lines(axes: int) -> int:

@@ -26,7 +26,7 @@ from typing import Any
 from engine.catalog.folder import SHARDS
 from engine.catalog.publishing import FolderKind, publishing
 from engine.errors import CorruptIndexError, EngineError, FormatVersionError, NotAnIndexError
-from engine.pager import files
+from engine.system import files
 
 MANIFEST = SHARDS
 MOST_SHARDS = 10_000

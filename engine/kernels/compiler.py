@@ -37,7 +37,17 @@ Value = Any
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
-_COMPILED_PACKAGES = ("kernels", "pager", "sketch", "ctree", "vptree", "segment", "search", "attributes")
+_COMPILED_PACKAGES = (
+    "trees",
+    "kernels",
+    "pager",
+    "sketch",
+    "ctree",
+    "vptree",
+    "segment",
+    "search",
+    "attributes",
+)
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from engine.errors import CorruptIndexError
-from engine.pager.nodes import IDENTICAL, LINK, entries_of
 from engine.search.plan import Plan
 from engine.search.request import Request
 from engine.search.state import COUNT, COUNTERS, HITS, UnusableQueryError
 from engine.search.tasks import Searched
 from engine.segment import Segment
 from engine.settings import METRICS
+from engine.trees.nodes import IDENTICAL, LINK, entries_of
 
 
 def search_problems(segment: Segment) -> list[str]:

@@ -19,7 +19,6 @@ from engine.kernels.scalars import (
 )
 from engine.kernels.spans import Ints, as_bytes, as_ints, part
 from engine.kernels.tiles import TILE_ROWS
-from engine.pager.nodes import FIRST_RUN, RUN, START
 from engine.search.nodes import node_pages, run_pages
 from engine.search.reach import keep_within_reach, tighten
 from engine.search.runs import note_survivors, run_offset, tile_words
@@ -28,6 +27,7 @@ from engine.search.state import SCAN_SURVIVORS, SURVIVOR_BATCH, UNPROVEN, Query,
 from engine.search.survivors import refine_survivors
 from engine.sketch.principal import coarse_lower_bound
 from engine.sketch.space import UNBOUNDED
+from engine.trees.nodes import FIRST_RUN, RUN, START
 
 MOST_DEFERRED = 4096
 _PAGES_PER_PAGE_KEPT_BACK = 9

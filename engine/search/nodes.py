@@ -6,7 +6,12 @@ from engine.kernels.lanes import LANES, Lanes, load, maximum
 from engine.kernels.norms import L2, distances_to
 from engine.kernels.scalars import quotient
 from engine.kernels.spans import Floats, Ints, as_floats, part, prefetch
-from engine.pager.nodes import (
+from engine.pager.reading import announce, pages_under, read_in_bulk, read_pages, refuse
+from engine.search.runs import run_offset
+from engine.search.state import NODE_PAGES, Query
+from engine.segment.reader import SegmentView
+from engine.sketch.model import NO_SKETCH
+from engine.trees.nodes import (
     CTREE,
     END,
     ENTRY_LINES,
@@ -20,11 +25,6 @@ from engine.pager.nodes import (
     centres_of,
     spreads_of,
 )
-from engine.pager.reading import announce, pages_under, read_in_bulk, read_pages, refuse
-from engine.search.runs import run_offset
-from engine.search.state import NODE_PAGES, Query
-from engine.segment.reader import SegmentView
-from engine.sketch.model import NO_SKETCH
 from engine.vptree.shells import shell_lower_bounds
 
 # Below this a subtree's sketches are read whole: one sequential read beats several rounds of pruning.

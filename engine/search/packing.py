@@ -4,12 +4,12 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.scalars import low_ones, lowest_one, payload_of, quotient
 from engine.kernels.spans import Floats, Ints, as_ints, part
 from engine.kernels.tiles import TILE_ROWS
-from engine.pager.nodes import END, FIRST_RUN, LINK, RUN, START, entry_of
 from engine.pager.reading import check_pages, pages_under
 from engine.search.admission import allowed_between, allowed_bits
 from engine.search.runs import count_scan, note_survivors, run_offset, scan_tile, tile_words
 from engine.search.state import SURVIVOR_BATCH, Search
 from engine.search.survivors import refine_survivors
+from engine.trees.nodes import END, FIRST_RUN, LINK, RUN, START, entry_of
 
 # Copying a row takes about as long as scanning it for this many queries.
 _SCANS_PER_COPY = 12

@@ -15,7 +15,6 @@ from engine.kernels.scalars import count_ones, lesser
 from engine.kernels.spans import Bytes, Ints, Longs, as_ints, part, prefetch
 from engine.kernels.tiles import TILE_ROWS, WORDS_AHEAD, survivors_of_four, survivors_of_one
 from engine.pager.counter import add_pages, bits_in_word
-from engine.pager.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
 from engine.pager.reading import pages_under, read_pages
 from engine.search.admission import allowed_bits, window_bits
 from engine.search.reach import keep_upper_bounds
@@ -34,6 +33,7 @@ from engine.segment.reader import SegmentView
 from engine.sketch.grid import grid_distances, grid_step, offsets_from
 from engine.sketch.model import BITS, GRID, NO_SKETCH
 from engine.sketch.space import UNBOUNDED
+from engine.trees.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
 
 _GRID_BYTES_AHEAD = 1024
 

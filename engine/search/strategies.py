@@ -7,7 +7,7 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, multiply_add, only, splat, square_root
 from engine.kernels.scalars import greater, lesser
 from engine.kernels.spans import Floats
-from engine.pager.nodes import (
+from engine.trees.nodes import (
     END,
     LINK,
     MEAN_FOURTH,

@@ -23,7 +23,6 @@ from engine.kernels.lanes import (
 from engine.kernels.scalars import count_ones, lowest_one, payload_of, rank_of, ranked
 from engine.kernels.spans import Ints, part
 from engine.kernels.tiles import TILE_ROWS
-from engine.pager.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, START, entry_of
 from engine.search.admission import allowed_between, overlaps_window
 from engine.search.budgets import defer_survivors, finish_deferred, fits_budget
 from engine.search.nodes import (
@@ -51,6 +50,7 @@ from engine.search.strategies import (
 from engine.search.survivors import refine_survivors
 from engine.sketch.model import GRID
 from engine.sketch.space import UNBOUNDED
+from engine.trees.nodes import END, FIRST_RUN, LINK, MAX_HEIGHT, START, entry_of
 
 _BOUNDS, _KEYS, FRONTIER_WORDS = 0, LANES, 2 * LANES
 

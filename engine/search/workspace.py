@@ -9,13 +9,13 @@ from engine.kernels.lanes import padded
 from engine.kernels.spans import aligned_zeros
 from engine.kernels.tiles import TILE_ROWS, probe_words
 from engine.pager.mapping import empty_page_set
-from engine.pager.nodes import MAX_HEIGHT
 from engine.search.budgets import MOST_DEFERRED
 from engine.search.screening import MOST_BLOCK_ROWS, block_room
 from engine.search.state import MOST_SEEDS, MOST_SLOTS, MOST_UPPER_BOUNDS, SURVIVOR_BATCH, Queries, Search
 from engine.search.traversal import FRONTIER_WORDS
 from engine.segment import Segment
 from engine.sketch.space import new_point
+from engine.trees.nodes import MAX_HEIGHT
 
 _SLOTS_BYTES = 48 << 20
 

@@ -20,7 +20,8 @@ from engine.kernels.points import Points, point_at, sampled_point, scratch_point
 from engine.kernels.scalars import greater, lesser, payload_of, quotient
 from engine.kernels.spans import Bytes, Floats, Ints, Longs, part
 from engine.kernels.structs import Struct
-from engine.pager.nodes import (
+from engine.segment.spool import ID_BYTES, ids_of
+from engine.trees.nodes import (
     CTREE,
     END,
     ENTRY_WORDS,
@@ -41,7 +42,6 @@ from engine.pager.nodes import (
     entry_of,
     spreads_of,
 )
-from engine.segment.spool import ID_BYTES, ids_of
 from engine.vptree.shells import shells_of, stretch_shells, vantage_points_of
 from engine.vptree.vantage import choose_vantage_point, rank_by_distance
 

@@ -19,9 +19,9 @@ from engine.kernels.norms import float32_slack
 from engine.kernels.structs import Struct
 from engine.pager.checksum import block_checksums
 from engine.pager.geometry import SECTOR, blocks_for, page_size
-from engine.pager.nodes import CTREE, ENTRY_LINES, SPREAD_LINES, NodeShape
 from engine.settings import FORMAT_VERSION
 from engine.sketch.model import NO_SKETCH, Shape, model_bytes
+from engine.trees.nodes import CTREE, ENTRY_LINES, SPREAD_LINES, NodeShape
 from engine.vptree.shells import shell_lines
 
 MAGIC = int.from_bytes(b"nearpage", "little")

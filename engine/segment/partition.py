@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from engine.kernels.lanes import LANES
-from engine.pager.nodes import NodeShape
 from engine.segment.clusters import Clusters, by_turns, kmeans, means_by_label
 from engine.segment.grow import cover_clusters
 from engine.segment.spool import Spool, deal
 from engine.sketch.encode import encode_rows, points_of
 from engine.sketch.model import Model
 from engine.threads import map_ahead
+from engine.trees.nodes import NodeShape
 
 _SAMPLE_ROWS, _SAMPLE_ROWS_ON_DISK = 2048, 8192
 _LEAST_SAMPLE = 64

@@ -12,7 +12,6 @@ from engine.kernels.structs import Struct
 from engine.pager.checksum import block_checksums
 from engine.pager.geometry import SECTOR
 from engine.pager.mapping import MappedPages, map_file
-from engine.pager.nodes import NodeShape
 from engine.pager.reading import PageFile
 from engine.pager.writing import MemorySink
 from engine.segment.assembly import Assembly
@@ -22,6 +21,7 @@ from engine.segment.spool import records_of
 from engine.settings import Settings
 from engine.sketch.fit import model_without_tree
 from engine.sketch.model import Model, model_over
+from engine.trees.nodes import NodeShape
 
 _CHUNK_BYTES = 8 << 20
 

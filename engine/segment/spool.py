@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.pager import files
+from engine.system import files
 
 ID_BYTES = 8
 

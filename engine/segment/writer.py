@@ -17,8 +17,6 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.kernels.lanes import LANES, padded
-from engine.pager import files
-from engine.pager.nodes import END, FIRST_RUN, LINK, START, UNUSED, NodeShape, entries_of
 from engine.progress import OnProgress
 from engine.segment.assembly import Assembly
 from engine.segment.clusters import fit_clusterer, kmeans, resolve_clustering
@@ -32,7 +30,9 @@ from engine.sketch.encode import encode_rows, points_of, run_sketches
 from engine.sketch.extent import Extent
 from engine.sketch.fit import fit_model
 from engine.sketch.model import NO_SKETCH, Model, plain_shape
+from engine.system import files
 from engine.threads import map_ahead, thread_count
+from engine.trees.nodes import END, FIRST_RUN, LINK, START, UNUSED, NodeShape, entries_of
 
 # Shares of the memory budget.
 _SPOOLED = 0.45

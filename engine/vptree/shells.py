@@ -12,7 +12,7 @@ from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, minimum, spl
 from engine.kernels.norms import L2, distances_to
 from engine.kernels.points import Points, point_at
 from engine.kernels.spans import Floats, part
-from engine.pager.nodes import NodeShape, stretch_intervals
+from engine.trees.nodes import NodeShape, stretch_intervals
 
 _SHELL_LINES = 2 * LANES
 

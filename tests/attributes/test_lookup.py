@@ -4,7 +4,7 @@ import pytest
 from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.attributes.lookup import Lookup, places_in, write_lookup
 from engine.attributes.sorting import sorted_pairs
-from engine.pager.files import OutputFile
+from engine.system.files import OutputFile
 
 
 def pairs_of(values):

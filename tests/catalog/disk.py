@@ -6,7 +6,7 @@ import shutil
 
 from engine.catalog import create, database
 from engine.catalog.folder import CATALOG, CATALOG_LOCK
-from engine.pager import files
+from engine.system import files
 
 
 class Disk:

@@ -8,7 +8,7 @@ import pytest
 
 import engine
 from engine.catalog import entries
-from engine.pager import files
+from engine.system import files
 from tools.index_model import litter
 
 

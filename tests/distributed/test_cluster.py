@@ -17,7 +17,7 @@ from engine.catalog.folder import staging
 from engine.distributed import repeats, shards
 from engine.distributed.folder import MANIFEST, read_manifest
 from engine.formats import UnusedColumnsWarning
-from engine.pager import files
+from engine.system import files
 
 dask_distributed = pytest.importorskip("distributed")
 da = pytest.importorskip("dask.array")

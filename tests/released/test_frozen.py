@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import engine
-from engine.pager.nodes import IDENTICAL, LINK, entries_of
 from engine.settings import FORMAT_VERSION, METRICS, STORED_TYPES, TREES
 from engine.sketch.model import SKETCHES
+from engine.trees.nodes import IDENTICAL, LINK, entries_of
 from tests.checks import Audit, assert_same
 from tools.freeze_format import freeze
 

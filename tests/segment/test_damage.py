@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import engine
-from engine.pager.nodes import END, FIRST_RUN, IDENTICAL, LINK, START, entries_of
 from engine.pager.writing import BlockWriter
 from engine.segment import assembly
 from engine.segment.layout import node_shape, regions_of
+from engine.trees.nodes import END, FIRST_RUN, IDENTICAL, LINK, START, entries_of
 from tests.samples import level_rows
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import engine
-from engine.pager import files
+from engine.system import files
 from tests.checks import Audit
 from tests.samples import clusters
 
