@@ -1,6 +1,5 @@
 """The one thread pool, and how many of its threads a call uses."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -8,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from engine.arguments import whole_number
+from engine.system import process
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,13 +23,13 @@ def _new_pool() -> None:
 
 _pool: ThreadPoolExecutor
 _new_pool()
-os.register_at_fork(after_in_child=_new_pool)
+process.at_fork(after_in_child=_new_pool)
 
 
 def thread_count(threads: int | None) -> int:
     """The number asked for, or every core that this process may use."""
     if threads is None:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(process.cpu_count(), _MOST_THREADS)
     return min(whole_number(threads, "threads"), _MOST_THREADS)
 
 
@@ -103,4 +103,4 @@ class _OneBlasThread:
 
 
 one_blas_thread = _OneBlasThread()
-os.register_at_fork(after_in_child=lambda: setattr(one_blas_thread, "_lock", threading.Lock()))
+process.at_fork(after_in_child=lambda: setattr(one_blas_thread, "_lock", threading.Lock()))

@@ -19,6 +19,7 @@ import lmdb.verify
 
 from engine.catalog.folder import CATALOG, CATALOG_LOCK
 from engine.errors import CorruptIndexError, IndexBusyError
+from engine.system import process
 
 # Address space, not memory or disk. It cannot grow under readers, and a catalog takes a few megabytes.
 MAP_SIZE = 1 << 30
@@ -183,4 +184,4 @@ def _resume() -> None:
     _registry_lock.release()
 
 
-os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
+process.at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

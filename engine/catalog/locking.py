@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Self
 
 from engine.errors import IndexBusyError
+from engine.system import process
 
 # A writer that commits without pause leaves only short gaps, so a rival has to look often.
 POLL_SECONDS = 0.0005
@@ -85,4 +86,4 @@ def _disown_in_child() -> None:
         lock._close()
 
 
-os.register_at_fork(after_in_child=_disown_in_child)
+process.at_fork(after_in_child=_disown_in_child)

@@ -25,6 +25,7 @@ from engine.catalog.snapshot import Snapshot
 from engine.errors import ClosedIndexError, EngineError, InvalidInputError, ReadOnlyIndexError
 from engine.progress import OnProgress
 from engine.segment import BuildOptions
+from engine.system import process
 
 if TYPE_CHECKING:
     from engine.formats import Source
@@ -223,4 +224,4 @@ def _reset_in_child() -> None:
         store._draft = None
 
 
-os.register_at_fork(after_in_child=_reset_in_child)
+process.at_fork(after_in_child=_reset_in_child)

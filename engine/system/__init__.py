@@ -1,1 +1,7 @@
-"""Every call to the operating system."""
+"""Every call to the operating system, and all that differs between Linux, macOS and Windows.
+
+files.py      writing, syncing, renaming and removing
+locks.py      the lock on a folder
+maps.py       mapped files
+process.py    this process's limits, its counters and its forks
+"""

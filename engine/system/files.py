@@ -3,13 +3,35 @@
 Call these as `files.rename(...)`, not by importing the name, or a test cannot stand in between.
 """
 
+import errno
 import os
 import shutil
+import stat
+import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
+
+if sys.platform == "win32":
+    _WRITING = os.O_WRONLY | os.O_CREAT | os.O_BINARY
+    _seeking = threading.Lock()
+
+    def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
+        with _seeking:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.write(descriptor, data)
+
+else:
+    import fcntl
+
+    _WRITING = os.O_WRONLY | os.O_CREAT
+
+    def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
+        return os.pwrite(descriptor, data, offset)
 
 
 class OutputFile:
@@ -27,7 +49,7 @@ class OutputFile:
         self.path = path
         self.position = 0
         """Where the next `write` goes. `write_at` does not move it."""
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._descriptor = os.open(path, _WRITING | os.O_EXCL, 0o666)
 
     def write(self, data: Any) -> None:
         """Append a contiguous buffer to what `write` has written so far."""
@@ -39,13 +61,13 @@ class OutputFile:
         """Write all of a contiguous buffer at `offset`."""
         view = _as_bytes(data)
         while len(view):
-            written = os.pwrite(self._descriptor, view, offset)
+            written = _write_at(self._descriptor, view, offset)
             offset += written
             view = view[written:]
 
     def sync(self) -> None:
         """Make the contents durable. The name needs `sync_directory` too."""
-        os.fsync(self._descriptor)
+        sync(self._descriptor)
 
     def close(self) -> None:
         """Close the file. A second call does nothing."""
@@ -71,11 +93,49 @@ def _as_bytes(data: Any) -> memoryview:
 
 def overwrite(path: Path | str, data: bytes) -> None:
     """Put a few bytes at the start of a file, creating it if need be, without syncing."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    descriptor = os.open(path, _WRITING, 0o666)
     try:
-        os.pwrite(descriptor, data, 0)
+        _write_at(descriptor, memoryview(data), 0)
     finally:
         os.close(descriptor)
+
+
+def sync(descriptor: int) -> None:
+    """Make an open file's contents durable."""
+    if sys.platform == "darwin":
+        # There fsync leaves the data in the drive's cache. Some network file systems offer nothing better.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+    os.fsync(descriptor)
+
+
+def can_write(path: Path) -> bool:
+    """Whether this process may change a file, or the names in a folder."""
+    return os.access(path, os.W_OK)
+
+
+def copy_access(model: Path, path: Path) -> None:
+    """Give a new file or folder to those who may use the file `model`, if it exists, and to no others."""
+    if sys.platform == "win32" or not model.exists():
+        return  # On Windows a new file inherits from its folder.
+    wanted, actual = model.stat(), path.stat()
+    mode = wanted.st_mode & 0o666
+    if stat.S_ISDIR(actual.st_mode):
+        mode |= stat.S_IRWXU | (mode & 0o444) >> 2 | actual.st_mode & stat.S_ISGID
+    if wanted.st_gid != actual.st_gid:
+        try:
+            os.chown(path, -1, wanted.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # Our own group gets what anyone gets.
+    if mode != stat.S_IMODE(actual.st_mode):
+        os.chmod(path, mode)
+    if wanted.st_uid != actual.st_uid:
+        with suppress(OSError):  # Only root can, and its change must not lock the owner out.
+            os.chown(path, wanted.st_uid, -1)
 
 
 def rename(source: Path, target: Path) -> None:
@@ -85,9 +145,11 @@ def rename(source: Path, target: Path) -> None:
 
 def sync_directory(path: Path) -> None:
     """Make the names in a folder durable."""
+    if sys.platform == "win32":
+        return  # It has no such call. NTFS journals names in order, and the next sync flushes the journal.
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)
 
