@@ -7,21 +7,37 @@ from engine.kernels.lanes import LANES, Lanes, load, maximum, minimum, splat
 from engine.kernels.norms import L2, accumulate, combine, length_of
 from engine.kernels.points import Points, point_at
 from engine.kernels.spans import Floats
-from engine.trees.nodes import NodeShape, stretch_intervals
+from engine.trees.nodes import (
+    RADIUS,
+    NodeShape,
+    bounds_of,
+    centre_distances,
+    empty_intervals,
+    spreads_of,
+    stretch_intervals,
+)
 
 
-def box_lines(axes: int) -> int:
+def bound_lines(axes: int) -> int:
     return 2 * axes
 
 
+box_lines = bound_lines
+
+
+@inline
+def clear(shape: NodeShape, bounds: Floats, centres: Floats) -> None:
+    empty_intervals(bounds)
+
+
 @kernel
-def stretch_box(boxes: Floats, slot: int, points: Points, start: int, end: int) -> None:
+def stretch(shape: NodeShape, bounds: Floats, slot: int, points: Points, start: int, end: int) -> None:
     for axis in range(0, points.stride, LANES):
         lows, highs = splat(math.inf), splat(-math.inf)
         for index in range(start, end):
             coordinates = load(point_at(points, index), axis)
             lows, highs = minimum(lows, coordinates), maximum(highs, coordinates)
-        stretch_intervals(boxes, axis, slot, lows, highs)
+        stretch_intervals(bounds, axis, slot, lows, highs)
 
 
 @inline
@@ -42,14 +58,14 @@ def _box_distances(norm: int, axes: int, boxes: Floats, query: Floats) -> Lanes:
 
 
 @inline
-def box_lower_bounds(shape: NodeShape, boxes: Floats, query: Floats) -> Lanes:
-    """The distance to the nearest point of each box."""
-    if shape.norm == L2:  # as a constant, it gets a loop with no choice inside
-        return _box_distances(L2, shape.axes, boxes, query)
-    return _box_distances(shape.norm, shape.axes, boxes, query)
-
-
-@inline
-def sphere_lower_bounds(shape: NodeShape, centre_distances: Lanes, radii: Lanes) -> Lanes:
-    """By the triangle inequality. Both lengths were rounded, so the distance gives up their slack."""
-    return centre_distances * splat(1.0 - 3.0 * shape.slack) - radii
+def lower_bounds(shape: NodeShape, node: Floats, point: Floats, runs_are_leaves: bool) -> Lanes:
+    """The distance to the nearest point of each box, or of its sphere if that is farther."""
+    if shape.norm != L2:
+        return _box_distances(shape.norm, shape.axes, bounds_of(shape, node), point)
+    # As a constant, the usual norm gets a loop with no choice inside.
+    bounds = _box_distances(L2, shape.axes, bounds_of(shape, node), point)
+    if runs_are_leaves:  # a sphere is worth its time only where a wasted visit reads a leaf, not a sketch
+        # The distance and the radius were both rounded, so the distance gives up their slack.
+        to_centres = centre_distances(shape, node, point) * splat(1.0 - 3.0 * shape.slack)
+        bounds = maximum(bounds, to_centres - load(spreads_of(shape, node), RADIUS))
+    return bounds

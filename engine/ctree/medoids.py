@@ -9,8 +9,9 @@ from engine.kernels.lanes import LANES, at_most, greatest, load, multiply_add, s
 from engine.kernels.points import SAMPLE_SIZE, Points, point_at, sampled_point
 from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, ranked
 from engine.kernels.spans import Floats, part
+from engine.trees.nodes import NodeShape
 
-_REFINEMENTS = 3
+_REFINEMENTS = 3  # Two means on one axis barely move after that.
 
 
 @kernel
@@ -38,7 +39,7 @@ def _nearest_value(values: Floats, target: float) -> float:
 
 @kernel
 def _medoids(values: Floats) -> tuple[float, float]:
-    """Start from the extremes, settle on two means, and take the values nearest to them."""
+    """Start from the extremes, refine two means, and take the values nearest to them."""
     low = high = values[0]
     for index in range(len(values)):
         low, high = lesser(low, values[index]), greater(high, values[index])
@@ -55,7 +56,7 @@ def _medoids(values: Floats) -> tuple[float, float]:
 
 
 @kernel
-def rank_by_medoids(points: Points, start: int, end: int) -> int:
+def rank(shape: NodeShape, bounds: Floats, cut: int, points: Points, start: int, end: int) -> int:
     """Rank the points from one medoid toward the other. Returns how many are nearer the first."""
     draws = lesser(end - start, SAMPLE_SIZE)
     axis, sample = _widest_axis(points, start, end, draws), part(points.sample, 0, draws)

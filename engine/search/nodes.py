@@ -1,9 +1,7 @@
-"""Reading a node for a query. This is the only place where the two trees differ during a search."""
+"""Reading a node for a query."""
 
-from engine.ctree.bounds import box_lower_bounds, sphere_lower_bounds
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.lanes import LANES, Lanes, load, maximum
-from engine.kernels.norms import L2, distances_to
+from engine.kernels.lanes import LANES, Lanes
 from engine.kernels.scalars import quotient
 from engine.kernels.spans import Floats, Ints, as_floats, part, prefetch
 from engine.pager.reading import announce, pages_under, read_in_bulk, read_pages, refuse
@@ -11,21 +9,8 @@ from engine.search.runs import run_offset
 from engine.search.state import NODE_PAGES, Query
 from engine.segment.reader import SegmentView
 from engine.sketch.model import NO_SKETCH
-from engine.trees.nodes import (
-    CTREE,
-    END,
-    ENTRY_LINES,
-    FIRST_RUN,
-    IDENTICAL,
-    LINK,
-    RADIUS,
-    RUN,
-    START,
-    bounds_of,
-    centres_of,
-    spreads_of,
-)
-from engine.vptree.shells import shell_lower_bounds
+from engine.trees import dispatch, nodes
+from engine.trees.nodes import END, ENTRY_LINES, FIRST_RUN, LINK, RUN, START
 
 # Below this a subtree's sketches are read whole: one sequential read beats several rounds of pruning.
 _WHOLE_SUBTREE_BYTES = 1 << 20
@@ -69,30 +54,20 @@ def refuse_node(segment: SegmentView, number: int) -> None:
 @inline
 def check_entry(segment: SegmentView, number: int, entry: Ints) -> None:
     """Nothing checks an address later, so an entry that points outside the file is refused here."""
-    link, start, end = entry[LINK], entry[START], entry[END]
-    is_sound = (link >= IDENTICAL) & (link < segment.node_count) & (start >= 0) & (start < end)
-    is_sound &= (end <= segment.positions) & (entry[FIRST_RUN] >= 0) & (entry[FIRST_RUN] < segment.runs)
-    if not is_sound & ((link != RUN) | (end - start <= segment.model.shape.run_rows)):
+    run_rows = segment.model.shape.run_rows
+    if not nodes.is_sound(entry, segment.node_count, segment.positions, segment.runs, run_rows):
         refuse_node(segment, number)
 
 
 @inline
 def centre_distances(segment: SegmentView, node: Floats, query: Query) -> Lanes:
-    return distances_to(L2, query.point, centres_of(segment.nodes, node))
+    return nodes.centre_distances(segment.nodes, node, query.point)
 
 
 @inline
 def lower_bounds(segment: SegmentView, node: Floats, query: Query) -> Lanes:
     """For each entry: none of its rows is nearer than this."""
-    shape = segment.nodes
-    if shape.tree != CTREE:
-        return shell_lower_bounds(shape, bounds_of(shape, node), query.point)
-    bounds = box_lower_bounds(shape, bounds_of(shape, node), query.point)
-    if segment.model.shape.sketch == NO_SKETCH and shape.norm == L2:
-        # Worth its time only where a wasted visit reads a leaf, not a sketch.
-        radii = load(spreads_of(shape, node), RADIUS)
-        bounds = maximum(bounds, sphere_lower_bounds(shape, centre_distances(segment, node, query), radii))
-    return bounds
+    return dispatch.lower_bounds(segment.nodes, node, query.point, segment.model.shape.sketch == NO_SKETCH)
 
 
 @kernel

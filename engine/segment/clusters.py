@@ -16,6 +16,7 @@ from engine.kernels.spans import Floats, Longs, part
 from engine.settings import Settings
 from engine.sketch.encode import embedded_points
 from engine.sketch.model import FEW_DIMENSIONS, Model, Shape
+from engine.trees.dispatch import BY_CLUSTERING, BY_NAME
 
 _KMEANS_ROUNDS = 8
 _FITTED_ROWS = 4000
@@ -38,7 +39,7 @@ def resolve_clustering(settings: Settings, shape: Shape) -> str:
         return settings.clustering
     if settings.sketches:
         return "none" if shape.dimensions <= FEW_DIMENSIONS else "kmeans"
-    return "harp" if settings.tree == "ctree" else "spectral"
+    return BY_NAME[settings.tree].CLUSTERING
 
 
 @EntryPoint
@@ -87,20 +88,12 @@ def fit_clusterer(name: str, clusterer: Any, model: Model, sample: np.ndarray, s
     from sklearn.base import clone
     from sklearn.neighbors import KNeighborsClassifier
 
-    if name == "harp":
-        from engine.ctree.harp import HARP
-
-        clusterer = HARP(random_state=seed)
-    elif name == "spectral":
-        from engine.vptree.spectral import LandmarkSpectralClustering
-
-        clusterer = LandmarkSpectralClustering(n_clusters=min(LANES, len(sample)), random_state=seed)
-    else:
-        clusterer = clone(clusterer, safe=False)
+    tree = BY_CLUSTERING.get(name)
+    clusterer = clone(clusterer, safe=False) if tree is None else tree.clusterer(len(sample), seed)
 
     def embedded(records: np.ndarray) -> np.ndarray:
         points = embedded_points(model, records)
-        if name in ("harp", "spectral"):  # both ignore scale, and these units cannot overflow
+        if tree is not None:  # the trees' own ignore scale, and these units cannot overflow
             return points
         unscaled: np.ndarray = points / model.shape.scale + model.array("centre")[: points.shape[1]]
         return unscaled

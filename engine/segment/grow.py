@@ -12,8 +12,6 @@ import math
 
 import numpy as np
 
-from engine.ctree.bounds import stretch_box
-from engine.ctree.medoids import rank_by_medoids
 from engine.kernels.compiler import EntryPoint, kernel
 from engine.kernels.lanes import LANES, load, splat, store
 from engine.kernels.points import Points, point_at, sampled_point, scratch_point, select, squared_gap
@@ -21,8 +19,8 @@ from engine.kernels.scalars import greater, lesser, payload_of, quotient
 from engine.kernels.spans import Bytes, Floats, Ints, Longs, part
 from engine.kernels.structs import Struct
 from engine.segment.spool import ID_BYTES, ids_of
+from engine.trees import dispatch
 from engine.trees.nodes import (
-    CTREE,
     END,
     ENTRY_WORDS,
     FIRST_RUN,
@@ -35,15 +33,12 @@ from engine.trees.nodes import (
     START,
     UNUSED,
     NodeShape,
-    bounds_of,
     centres_of,
-    empty_intervals,
     entries_of,
     entry_of,
     spreads_of,
+    write_point,
 )
-from engine.vptree.shells import shells_of, stretch_shells, vantage_points_of
-from engine.vptree.vantage import choose_vantage_point, rank_by_distance
 
 # Uneven cuts leave a child about two thirds full, so sixteen of them hold ten times as much.
 _GROWTH_PER_LEVEL = 10
@@ -62,19 +57,15 @@ class Sapling(Struct):
 
 
 @kernel
-def _clear(shape: NodeShape, node: Floats) -> None:
+def _clear(shape: NodeShape, node: Floats, centres: Points, count: int) -> None:
+    """Give a node no entries, and `count` centres."""
     for word in range(0, len(node), LANES):
         store(node, word, splat(0.0))
     for slot in range(LANES):
         entry_of(node, slot)[LINK] = UNUSED
-    bounds = bounds_of(shape, node)
-    empty_intervals(bounds if shape.tree == CTREE else shells_of(shape, bounds))
-
-
-@kernel
-def _write_point(lines: Floats, slot: int, point: Floats) -> None:
-    for axis in range(len(lines) >> 4):
-        lines[axis * LANES + slot] = point[axis]
+    for slot in range(count):
+        write_point(centres_of(shape, node), slot, point_at(centres, slot))
+    dispatch.clear(shape, node)
 
 
 @kernel
@@ -93,10 +84,7 @@ def _cover(
     spreads[RADIUS + slot] = greater(spreads[RADIUS + slot], math.sqrt(farthest))
     spreads[MEAN_SQUARE + slot] = squares / (earlier + end - start)
     spreads[MEAN_FOURTH + slot] = fourths / (earlier + end - start)
-    if shape.tree == CTREE:
-        stretch_box(bounds_of(shape, node), slot, points, start, end)
-    else:
-        stretch_shells(shape, bounds_of(shape, node), slot, points, start, end)
+    dispatch.stretch(shape, node, slot, points, start, end)
 
 
 @kernel
@@ -154,14 +142,8 @@ def _cut_off_copies(sapling: Sapling, start: int, end: int) -> int:
 @kernel
 def _cut(sapling: Sapling, node: Floats, number: int, start: int, end: int) -> int:
     """Divide a range in two, as the node's `number`-th cut."""
-    shape, points = sapling.shape, sapling.points
-    if shape.tree == CTREE:
-        wanted = rank_by_medoids(points, start, end)
-    else:
-        vantage = choose_vantage_point(shape.norm, points, start, end)
-        _write_point(vantage_points_of(shape, bounds_of(shape, node)), number, vantage)
-        rank_by_distance(shape.norm, points, start, end, vantage)
-        wanted = (end - start) >> 1
+    points = sapling.points
+    wanted = dispatch.rank(sapling.shape, node, number, points, start, end)
     cut = _cut_off_copies(sapling, start, end)
     if cut > 0:
         return cut
@@ -206,10 +188,10 @@ def _grow(sapling: Sapling, number: int) -> int:
     shape, points, ranges = sapling.shape, sapling.points, sapling.ranges
     while number < sapling.node_count and 3 * (sapling.node_count + LANES) <= len(ranges):
         node = part(sapling.nodes, number * shape.words, shape.words)
-        _clear(shape, node)
+        _clear(shape, node, points, 0)
         for slot in range(_divide(sapling, node, ranges[3 * number], ranges[3 * number + 1])):
             entry = entry_of(node, slot)
-            _write_point(centres_of(shape, node), slot, _centroid(points, entry[START], entry[END]))
+            write_point(centres_of(shape, node), slot, _centroid(points, entry[START], entry[END]))
             _cover(shape, node, slot, points, entry[START], entry[END], 0)
             if entry[LINK] == 0:
                 child = entry[LINK] = sapling.node_count
@@ -254,11 +236,7 @@ def cover_clusters(shape: NodeShape, node: Floats, centres: Points, points: Poin
     UNUSED and an entry's end is the number of points that it covers.
     """
     if entry_of(node, 0)[LINK] != UNUSED:
-        _clear(shape, node)
-        for slot in range(len(counts)):
-            _write_point(centres_of(shape, node), slot, point_at(centres, slot))
-            if shape.tree != CTREE:
-                _write_point(vantage_points_of(shape, bounds_of(shape, node)), slot, point_at(centres, slot))
+        _clear(shape, node, centres, len(counts))
     start = 0
     for slot in range(len(counts)):
         if counts[slot]:

@@ -21,7 +21,7 @@ from engine.progress import OnProgress
 from engine.segment.assembly import Assembly
 from engine.segment.clusters import fit_clusterer, kmeans, resolve_clustering
 from engine.segment.grow import grow_tree
-from engine.segment.layout import MAX_POSITIONS, Header, node_shape, regions_of
+from engine.segment.layout import MAX_POSITIONS, Header, regions_of
 from engine.segment.lookup import PAIR_BYTES, SORTING_BYTES, positions_by_id
 from engine.segment.partition import Branch, Partitioner, parts_under
 from engine.segment.spool import ID_BYTES, Spool, ids_of, records_of
@@ -32,6 +32,7 @@ from engine.sketch.fit import fit_model
 from engine.sketch.model import NO_SKETCH, Model, plain_shape
 from engine.system import files
 from engine.threads import map_ahead, thread_count
+from engine.trees.dispatch import BY_CLUSTERING, BY_NAME, node_shape
 from engine.trees.nodes import END, FIRST_RUN, LINK, START, UNUSED, NodeShape, entries_of
 
 # Shares of the memory budget.
@@ -104,7 +105,7 @@ def write_segment(
     rows, random = spool.rows, np.random.default_rng(settings.seed)
     point_bytes = 8 * plain_shape(settings).dimensions
     sample = spool.sample(min(_SAMPLE_ROWS, max(int(_SAMPLE * options.memory) // point_bytes, 64)), random)
-    model = fit_model(settings, extent, sample, rows)
+    model = fit_model(settings, extent, sample, rows, BY_NAME[settings.tree].MOST_ROTATED_AXES)
     nodes = node_shape(TREES.index(settings.tree), model.shape)
 
     working = options.memory * (_WORKING_IF_SPILLED if spool.is_on_disk else _WORKING)
@@ -165,7 +166,7 @@ def _top_level(
         if count < 2:
             return partitioner.divide(spool, None)
         clusters = kmeans(partitioner.tree_points(sample), model.shape.tree_axes, count)
-    elif spool.rows > model.shape.run_rows and (clusterer is not None or clustering in ("harp", "spectral")):
+    elif spool.rows > model.shape.run_rows and (clusterer is not None or clustering in BY_CLUSTERING):
         clusters = fit_clusterer(clustering, clusterer, model, sample, seed)
     else:
         return partitioner.divide(spool, None)

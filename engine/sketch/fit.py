@@ -29,8 +29,6 @@ from engine.threads import one_blas_thread
 
 _LEAST_ROWS_SKETCHED = 128
 _LEAST_JUDGED = 4096
-# A CTree is cut along few axes, and with 19 its node is exactly 4 KiB. Shells gain from more.
-_TREE_AXES = {"ctree": 19, "vptree": 32}
 _SWEPT_RUN_ROWS = 256
 _MOST_AXES = 1024
 _LEAST_STEP = 2.0**-60
@@ -38,8 +36,11 @@ _MOST_EMBEDDED = 1e300
 _LEAST_ROWS_BOUNDED = 48
 
 
-def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int) -> Model:
-    """Choose the bounding space and the sketches for `rows` rows, from a sample of their records."""
+def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int, tree_axes: int) -> Model:
+    """Choose the bounding space and the sketches for `rows` rows, from a sample of their records.
+
+    If the space is rotated, nodes bound at most `tree_axes` of its axes.
+    """
     shape = plain_shape(settings)
     shape.greatest_norm = extent.greatest_norm or 1.0
     arrays = {"scales": np.array(extent.scales() or ())}
@@ -59,7 +60,9 @@ def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int)
             _choose_grid(shape)
         else:
             with one_blas_thread:
-                defect = _choose_principal(shape, arrays, points, probes, rows, settings)
+                defect = _choose_principal(
+                    shape, arrays, points, probes, rows, settings.block_size, tree_axes
+                )
     set_slack(shape, arrays["centre"], defect)
     return new_model(shape, **arrays)
 
@@ -70,7 +73,7 @@ def model_without_tree(settings: Settings, vectors: np.ndarray, records: np.ndar
         extent = Extent(settings)
         extent.add(vectors)
         if extent.embedded_magnitude() <= _MOST_EMBEDDED:
-            return fit_model(replace(settings, sketches=False), extent, records[:1], len(vectors))
+            return fit_model(replace(settings, sketches=False), extent, records[:1], len(vectors), 0)
     return new_model(plain_shape(settings), scales=np.array(settings.scales or ()))
 
 
@@ -129,7 +132,8 @@ def _choose_principal(
     points: np.ndarray,
     probes: np.ndarray,
     rows: int,
-    settings: Settings,
+    block_size: int,
+    tree_axes: int,
 ) -> float:
     """Fill in the shape and arrays. Returns how far the stored axes are from orthonormal."""
     dimensions = shape.dimensions
@@ -140,13 +144,11 @@ def _choose_principal(
     shape.run_rows, mixing_defect = _SWEPT_RUN_ROWS, 0.0
     if shape.metric == HAMMING:
         shape.sketch, shape.coarse_bytes = BITS, -(-shape.row_bytes // 4) * 4
-        shape.rotated_axes = shape.tree_axes = min(axes.shape[1], _TREE_AXES[settings.tree])
+        shape.rotated_axes = shape.tree_axes = min(axes.shape[1], tree_axes)
     else:
         shape.sketch = PRINCIPAL
-        choose_widths(
-            shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, settings.block_size
-        )
-        shape.tree_axes = min(shape.coarse_axes, _TREE_AXES[settings.tree])
+        choose_widths(shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, block_size)
+        shape.tree_axes = min(shape.coarse_axes, tree_axes)
         mixing_defect = _fit_codes(shape, arrays, points, coordinates if shape.rotated_axes else points)
     shape.run_bytes = shape.run_rows * (4 + shape.coarse_bytes)
     arrays["rotation"], defect = rotation_weights(axes[:, : shape.rotated_axes], dimensions)

@@ -1,1 +1,5 @@
-"""What the CTree and the VP-tree share: the layout of a node."""
+"""What the trees share.
+
+`nodes` (the layout) and `interface` (what a tree fills in) lie below engine.ctree and engine.vptree.
+`dispatch` lies above them, and is the only code that asks which tree it has.
+"""

@@ -1,4 +1,4 @@
-"""The part of a node that both trees share.
+"""A node's layout, which is the same in every tree but for the bound lines.
 
 A node is lines of sixteen 4-byte words. Lane s of a line belongs to the entry in slot s.
 
@@ -18,6 +18,7 @@ import numpy as np
 
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, Lanes, lane, splat, store
+from engine.kernels.norms import L2, distances_to
 from engine.kernels.scalars import greater, lesser
 from engine.kernels.spans import Floats, Ints, as_ints, part
 from engine.kernels.structs import Struct
@@ -68,6 +69,27 @@ def spreads_of(shape: NodeShape, node: Floats) -> Floats:
 @inline
 def centres_of(shape: NodeShape, node: Floats) -> Floats:
     return part(node, shape.words - shape.axes * LANES, shape.axes * LANES)
+
+
+@inline
+def is_sound(entry: Ints, nodes: int, positions: int, runs: int, run_rows: int) -> bool:
+    """Whether an entry points inside a segment that has so many of each."""
+    link, start, end = entry[LINK], entry[START], entry[END]
+    is_inside = (link >= IDENTICAL) & (link < nodes) & (start >= 0) & (start < end)
+    is_inside &= (end <= positions) & (entry[FIRST_RUN] >= 0) & (entry[FIRST_RUN] < runs)
+    return is_inside & ((link != RUN) | (end - start <= run_rows))
+
+
+@inline
+def centre_distances(shape: NodeShape, node: Floats, point: Floats) -> Lanes:
+    return distances_to(L2, point, centres_of(shape, node))
+
+
+@kernel
+def write_point(lines: Floats, number: int, point: Floats) -> None:
+    """As one of sixteen that are stored axis by axis."""
+    for axis in range(len(lines) >> 4):
+        lines[axis * LANES + number] = point[axis]
 
 
 @kernel

@@ -11,14 +11,17 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, minimum, splat
 from engine.kernels.norms import L2, distances_to
 from engine.kernels.points import Points, point_at
-from engine.kernels.spans import Floats, part
-from engine.trees.nodes import NodeShape, stretch_intervals
+from engine.kernels.spans import Floats, as_bytes, copy, part
+from engine.trees.nodes import NodeShape, bounds_of, empty_intervals, stretch_intervals
 
 _SHELL_LINES = 2 * LANES
 
 
-def shell_lines(axes: int) -> int:
+def bound_lines(axes: int) -> int:
     return axes + _SHELL_LINES
+
+
+shell_lines = bound_lines
 
 
 @inline
@@ -27,33 +30,41 @@ def vantage_points_of(shape: NodeShape, bounds: Floats) -> Floats:
 
 
 @inline
-def shells_of(shape: NodeShape, bounds: Floats) -> Floats:
+def _shells_of(shape: NodeShape, bounds: Floats) -> Floats:
     return part(bounds, shape.axes * LANES, _SHELL_LINES * LANES)
 
 
+@inline
+def clear(shape: NodeShape, bounds: Floats, centres: Floats) -> None:
+    """Above the clusters no cut chooses vantage points, so their centres serve."""
+    copy(as_bytes(centres), as_bytes(vantage_points_of(shape, bounds)))
+    empty_intervals(_shells_of(shape, bounds))
+
+
 @kernel
-def stretch_shells(shape: NodeShape, bounds: Floats, slot: int, points: Points, start: int, end: int) -> None:
+def stretch(shape: NodeShape, bounds: Floats, slot: int, points: Points, start: int, end: int) -> None:
     inner, outer = splat(math.inf), splat(-math.inf)
     for index in range(start, end):
         distances = distances_to(shape.norm, point_at(points, index), vantage_points_of(shape, bounds))
         inner, outer = minimum(inner, distances), maximum(outer, distances)
-    stretch_intervals(shells_of(shape, bounds), 0, slot, inner, outer)
+    stretch_intervals(_shells_of(shape, bounds), 0, slot, inner, outer)
 
 
 @inline
-def shell_lower_bounds(shape: NodeShape, bounds: Floats, query: Floats) -> Lanes:
-    """How far the query lies outside each entry's shells, by the triangle inequality.
+def lower_bounds(shape: NodeShape, node: Floats, point: Floats, runs_are_leaves: bool) -> Lanes:
+    """How far the point lies outside each entry's shells, by the triangle inequality.
 
     Radii and distances were both rounded, so each distance gives up the slack of both.
     """
+    bounds = bounds_of(shape, node)
     vantages = vantage_points_of(shape, bounds)
     # As a constant, the usual norm gets a loop with no choice inside.
     distances = (
-        distances_to(L2, query, vantages) if shape.norm == L2 else distances_to(shape.norm, query, vantages)
+        distances_to(L2, point, vantages) if shape.norm == L2 else distances_to(shape.norm, point, vantages)
     )
     at_least = distances * splat(1.0 - 3.0 * shape.slack)
     at_most = distances * splat(1.0 + 3.0 * shape.slack)
-    shells = shells_of(shape, bounds)
+    shells = _shells_of(shape, bounds)
     inside = outside = splat(0.0)
     for vantage in range(LANES):
         inside = maximum(inside, load(shells, 2 * vantage * LANES) - splat(lane(at_most, vantage)))

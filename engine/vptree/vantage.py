@@ -8,6 +8,8 @@ from engine.kernels.norms import L1, L2, accumulate
 from engine.kernels.points import Points, point_at, sampled_point
 from engine.kernels.scalars import lesser, payload_of, ranked
 from engine.kernels.spans import Floats
+from engine.trees.nodes import NodeShape, write_point
+from engine.vptree.shells import vantage_points_of
 
 
 @inline
@@ -21,7 +23,7 @@ def _separation(norm: int, a: Floats, b: Floats) -> float:
 
 
 @kernel
-def choose_vantage_point(norm: int, points: Points, start: int, end: int) -> Floats:
+def _choose_vantage_point(norm: int, points: Points, start: int, end: int) -> Floats:
     """Of a few random candidates, the one whose distances to a sample spread most."""
     candidates, draws = lesser(4 + ((end - start) >> 5), 24), lesser(8 + ((end - start) >> 3), 64)
     best, best_spread = 0, -1.0
@@ -39,8 +41,11 @@ def choose_vantage_point(norm: int, points: Points, start: int, end: int) -> Flo
 
 
 @kernel
-def rank_by_distance(norm: int, points: Points, start: int, end: int, vantage: Floats) -> None:
+def rank(shape: NodeShape, bounds: Floats, cut: int, points: Points, start: int, end: int) -> int:
     """Equal distances fall back on the points' numbers, so a cut at the median always divides."""
+    norm, vantage = shape.norm, _choose_vantage_point(shape.norm, points, start, end)
+    write_point(vantage_points_of(shape, bounds), cut, vantage)
     for index in range(start, end):
         separation = _separation(norm, point_at(points, index), vantage)
         points.order[index] = ranked(separation, payload_of(points.order[index]))
+    return (end - start) >> 1
