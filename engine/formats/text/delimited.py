@@ -1,0 +1,244 @@
+"""Reads CSV, TSV and blank-separated text."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from engine.formats.text import cells
+from engine.formats.text.dialect import Dialect
+from engine.formats.text.lines import BOM, Records, TextTable
+from engine.formats.text.quoting import BLANKS, StrayQuoteError, Syntax, is_comment, unquoted
+
+_TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+# What one of Arrow's threads parses at a time.
+_SHARE_BYTES = 1 << 20
+_QUOTE_ADVICE = "If quotes are part of the text, set quote='none' (--quote)"
+
+
+class Delimited(TextTable):
+    """A table whose `types` are guesses from its first lines. `read` gives whichever types are asked for.
+
+    A first row that has all of `known_names` is the header. None leaves an option to be worked out.
+    """
+
+    def __init__(
+        self,
+        file: str,
+        compression: str | None,
+        header: bool | None = None,
+        separator: str | None = None,
+        decimal: str | None = None,
+        quote: str | None = None,
+        skip: int | None = None,
+        known_names: Collection[str] = (),
+    ) -> None:
+        super().__init__(file, compression)
+        self.dialect = dialect = Dialect(self, header, separator, decimal, quote, skip, known_names)
+        self.types, self.named = dialect.types, dialect.names is not None
+        self.names = dialect.names or [str(number + 1) for number in range(len(self.types))]
+        self.notes = [f"{file}: {note}" for note in dialect.notes]
+        self.key_column = 0 if dialect.is_vocabulary else None
+
+    @cached_property
+    def _quotes_enclose(self) -> bool:
+        """CSV has quoting. Other files may not, and one stray quote anywhere shows that."""
+        syntax = self.dialect.syntax
+        if syntax.quoted and not (self.dialect.surely_quoted or syntax.separator in ",;"):
+            try:
+                for _ in self.blocks(self.dialect.start, syntax.join):
+                    pass
+            except StrayQuoteError:
+                return False
+        return syntax.quoted
+
+    def _syntax(self, block: Records) -> Syntax:
+        return self.dialect.syntax._replace(quoted=b'"' in block.data and self._quotes_enclose)
+
+    def _join(self, lines: Records, more: bool) -> Records:
+        syntax = self._syntax(lines)
+        if not syntax.quoted:
+            return lines
+        try:
+            block = syntax.join(lines, more)
+        except StrayQuoteError as error:
+            complaint = f"has a quote that does not close its cell. {_QUOTE_ADVICE}; otherwise correct it."
+            raise self.refusal(error.args[0], complaint) from None
+        starts = lines.offsets.searchsorted(block.offsets)
+        for record in () if self.dialect.surely_quoted else np.flatnonzero(np.diff(starts) > 1):
+            first, last = starts[record], starts[record + 1] - 1
+            if self._is_row(lines.text(last)) and self._is_row(lines.text(first)):
+                raise self.refusal(
+                    lines.lines[first],
+                    f"has a quote that closes on line {lines.lines[last]}, but each line could be a row. "
+                    f"{_QUOTE_ADVICE}; if they enclose one cell, quote='\"'.",
+                )
+        return block
+
+    def _is_row(self, line: str) -> bool:
+        """Whether a line would be a row if its quotes were text."""
+        found = self.dialect.syntax._replace(quoted=False).split(line)
+        return len(found) == len(self.types) > 1 and all(
+            kind == pa.string() or cells.is_numeric(cell) or cell in cells.GAPS
+            for cell, kind in zip(map(str.strip, found), self.types, strict=True)
+        )
+
+    def _records(self) -> Iterator[Records]:
+        """All but blank lines, and empty rows at the end."""
+        separator, waiting = self.dialect.syntax.separator, []
+        for block in self.blocks(self.dialect.start, self._join):
+            block = block.only(~block.made_of(" " if separator == "\t" else " \t"))
+            end = count = len(block.lines)
+            if count and not block.text(count - 1).strip(f' \t"{separator}'):
+                empty = block.made_of(f" \t{separator}")
+                for record in np.flatnonzero(block.made_of(f' \t"{separator}') & ~empty).tolist():
+                    written = self._syntax(block).split(block.text(record))
+                    empty[record] = all(cell.strip() in ("", '""') for cell in written)
+                end = np.flatnonzero(~empty).max(initial=-1) + 1
+            if end:
+                yield from waiting
+                waiting.clear()
+                yield self._syntax(block).tightened(block.cut(0, end))
+            if end < count:
+                waiting.append(self._syntax(block).tightened(block.cut(end, count)))
+
+    def _rows(self) -> Iterator[Records]:
+        return map(self._evened, self._records())
+
+    def _evened(self, block: Records) -> Records:
+        """The block without its comments, and with exactly the table's number of cells in each record."""
+        syntax, width = self._syntax(block), len(self.types)
+        # Separators at the end of a line may come and go.
+        required = max((p + 1 for p, kind in enumerate(self.types) if kind != pa.null()), default=1)
+        texts, kept = block.texts(), np.ones(len(block.lines), bool)
+        for record, text in enumerate(texts):
+            found = syntax.split(text)
+            if is_comment(text) and (len(found) != width or self._is_prose(text, found)):
+                kept[record] = False
+            elif len(found) != width:
+                if "".join(found[width if len(found) >= required else 0 :]).strip():
+                    raise self.refusal(
+                        block.lines[record],
+                        f"has {len(found)} value(s) instead of {required}: {text[:60]!r}. Correct or remove "
+                        f"the line, or set separator= (--separator).{f' {_QUOTE_ADVICE}.' * syntax.quoted}",
+                    )
+                texts[record] = syntax.separator.join((found + [""] * width)[:width])
+        if not kept.all() and (note := f"{self.file}: skipped comments among the rows") not in self.notes:
+            self.notes.append(note)
+        return block.rewritten(texts).only(kept)
+
+    def _is_prose(self, text: str, found: list[str]) -> bool:
+        """Whether a comment only happens to have the table's width. A key may start with "# " too."""
+        values = map(str.strip, found)
+        return (
+            text[0] == "#"
+            and '"' not in text
+            and not (any(map(cells.is_numeric, values)) or self._is_row(text))
+        )
+
+    def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
+        number = pa.float64()
+        as_text = {position: pa.string() for position, kind in wanted if kind != number}
+        summed = next((i for i, (_, kind) in enumerate(wanted) if kind == number), None)
+        rows, total, last = 0, 0.0, None
+        for block in self._records():
+            batch = None
+            if ord("#") not in block.initials:
+                with suppress(pa.ArrowInvalid):  # The records are evened, and cells checked, below.
+                    batch = self._parse(block, {position: number for position, _ in wanted} | as_text)
+            if batch is None:
+                if not len((block := self._evened(block)).lines):
+                    continue
+                batch = self._parse(block, {position: pa.string() for position, _ in wanted})
+            columns = [self._typed(batch[position], position, kind, block) for position, kind in wanted]
+            rows += len(block.lines)
+            if summed is not None:
+                total += pc.sum(columns[summed], min_count=0).as_py()
+                last = columns[summed][-1].as_py(), block
+            yield len(block.lines), columns
+        if self.dialect.stated_rows not in (None, rows):
+            complaint = f"promises {self.dialect.stated_rows:,} rows, but there are {rows:,}."
+            raise self.refusal(1, f"{complaint} If the file was cut on purpose, set skip=1 (--skip).")
+        if rows > 2 and last and last[0] and math.isclose(total - last[0], last[0], rel_tol=1e-3):
+            block = last[1]
+            written = self._syntax(block).split(block.text(len(block.lines) - 1))
+            if any(_TOTALS.fullmatch(unquoted(cell.strip())) for cell in written):
+                raise self.refusal(block.lines[-1], "is a row of totals, not data. Remove it.")
+
+    def _parse(self, block: Records, types: dict[int, pa.DataType], **nulls: bool) -> dict[int, pa.Array]:
+        syntax = self._syntax(block)
+        share = max(_SHARE_BYTES, 2 * int(np.diff(block.offsets).max()))
+        table = csv.read_csv(
+            # Arrow drops a byte-order mark, which here is the start of a cell.
+            pa.py_buffer(BOM + block.data if block.data.startswith(BOM) else block.data),
+            csv.ReadOptions(
+                column_names=list(map(str, range(len(self.types)))),
+                block_size=share,
+                use_threads=len(block.data) > share,
+            ),
+            csv.ParseOptions(
+                delimiter=syntax.separator,
+                quote_char=syntax.quoted and '"',
+                newlines_in_values=syntax.quoted,
+                ignore_empty_lines=False,
+            ),
+            csv.ConvertOptions(
+                column_types={str(position): kind for position, kind in types.items()},
+                include_columns=list(map(str, types)),
+                null_values=list(cells.GAPS),
+                decimal_point=self.dialect.decimal,
+                check_utf8=False,
+                **nulls,
+            ),
+        )
+        return dict(zip(types, self._accounted(table, block).columns, strict=False))
+
+    def _typed(self, column: pa.Array, position: int, kind: pa.DataType, block: Records) -> pa.Array:
+        if column.type != pa.string():
+            return column
+        if kind != pa.string():
+            return cells.parse(column, kind, self.dialect.decimal, partial(self._place, block, position))
+        if position in self.dialect.quoted_text and pc.any(pc.is_in(column, _gap_words())).as_py():
+            bare = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
+            column = self._parse(block, {position: kind}, **bare)[position]
+        syntax = self._syntax(block)
+        if syntax.padded and not syntax.quoted:
+            column = pc.utf8_trim_whitespace(column)
+        if syntax.separator != BLANKS:
+            column = cells.unguard_formulas(column)
+        return pc.if_else(pc.equal(column, ""), None, column)
+
+    def _place(self, block: Records, position: int, row: int) -> str:
+        return f"{self.file}, line {block.lines[row]}, column {self.names[position] or position + 1!r},"
+
+
+def _gap_words() -> Any:
+    return pa.array(cells.GAPS - {""})
+
+
+def attribute_types(
+    files: Iterable[tuple[Delimited, list[int]]], known: list[pa.DataType | None]
+) -> list[pa.DataType]:
+    """For each attribute, the type that holds its every cell, in files that have it at these positions.
+
+    `known` has the types in the index: text stays text, and beside any other type NA is a gap.
+    """
+    found = [
+        set() if kind in (None, pa.null()) else {"text" if kind == pa.string() else "integer"}
+        for kind in known
+    ]
+    for table, positions in files:
+        for columns in table.read([(position, pa.string()) for position in positions], 1 << 20):
+            for seen, column in zip(found, columns, strict=True):
+                if "text" not in seen:
+                    seen |= cells.contents(column, table.dialect.decimal)
+            if all("text" in seen for seen in found):
+                return [pa.string()] * len(found)
+    return list(map(cells.type_holding, found))

@@ -1,0 +1,70 @@
+"""Reads JSON Lines: an object on each line, whose fields are the columns."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json
+
+from engine.errors import InvalidInputError
+from engine.formats.text.lines import Records, TextTable
+
+_LONG_INTEGER = rb"\s*:\s*-?[0-9]{16,}\s*[,}]"
+
+
+class JsonLines(TextTable):
+    """Opening reads the whole file, since its last line can add a field or widen a type."""
+
+    def __init__(self, file: str, compression: str | None) -> None:
+        super().__init__(file, compression)
+        self._schema, self.notes = pa.schema([]), []
+        for block in self._rows():
+            found = pa.schema(_dates_as_text(pa.struct(self._parse(block, None).schema)))
+            try:
+                self._schema = pa.unify_schemas([self._schema, found], promote_options="permissive")
+            except pa.ArrowTypeError as error:
+                complaint = f"or a later one changes a field's type ({error}). Give it one type throughout."
+                raise self.refusal(block.lines[0], complaint) from None
+        self.names, self.types = self._schema.names, self._schema.types
+        if not self.names:
+            raise InvalidInputError(f"{file} has no rows. Check that it is the right file.")
+
+    def _rows(self) -> Iterator[Records]:
+        blocks = (block.only(~block.made_of(" \t")) for block in self.blocks())
+        return (block for block in blocks if len(block.lines))
+
+    def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
+        for block in self._rows():
+            batch = self._parse(block, self._schema)
+            for position, _ in wanted:
+                # Arrow would round it to fit beside fractions, or beyond 64 bits.
+                name = json.dumps(self.names[position], ensure_ascii=False).encode()
+                floats = self.types[position] == pa.float64()
+                for match in re.finditer(re.escape(name) + _LONG_INTEGER, block.data) if floats else ():
+                    if (value := int(match[0][len(name) :].strip(b" \t:,}"))) != float(value):
+                        line = block.lines[block.offsets.searchsorted(match.start()) - 1]
+                        raise self.refusal(line, f"has {value}, which a float would round. Put it in quotes.")
+            yield len(batch), [batch.column(position) for position, _ in wanted]
+
+    def _parse(self, block: Records, schema: pa.Schema | None) -> Any:
+        # As one piece, so that the row in Arrow's message counts from the block's start.
+        read = pa.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1)
+        try:
+            table = pa.json.read_json(pa.py_buffer(block.data), read, pa.json.ParseOptions(schema))
+        except pa.ArrowInvalid as error:
+            cause, _, row = str(error).removeprefix("JSON parse error: ").partition(" in row ")
+            line = block.lines.take(int(row) if row.isdigit() else 0, mode="clip")
+            advice = "Put one object on each line, and give each field one type."
+            raise self.refusal(line, f"cannot be read as JSON Lines: {cause.rstrip('.')}. {advice}") from None
+        return self._accounted(table, block)
+
+
+def _dates_as_text(kind: pa.DataType) -> pa.DataType:
+    """Arrow takes text that looks like a date for one, which would change a key."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_dates_as_text(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_dates_as_text(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
