@@ -58,7 +58,7 @@ def progress_bars(output: Path | None, format: str | None) -> AbstractContextMan
 
 def has_row_per_query(output: Path | None, format: str | None) -> bool:
     """Whether the format needs the number of queries beforehand, and their hits in order."""
-    return (format or (output.suffix[1:].lower() if output else "")) in ("npz", "ivecs", "gt", "bin")
+    return (format or (output.suffix[1:].lower() if output else "")) in ("npz", "ivecs", "gt", "bin", "ibin")
 
 
 @contextmanager
@@ -92,12 +92,13 @@ class _Preview:
     def show(self) -> None:
         import pyarrow as pa
 
+        from engine.display import python_values
         from engine.formats.columns import is_number
 
         if not self._rows:
             return
         table = pa.concat_tables(self._tables)
-        cells = ([_cell(value) for value in column.to_pylist()] for column in table.columns)
+        cells = ([_cell(value) for value in python_values(column)] for column in table.columns)
         numeric = [number for number, field in enumerate(table.schema) if is_number(field.type)]
         print_table(table.column_names, zip(*cells, strict=True), right=numeric)
         if self._rows > len(table):

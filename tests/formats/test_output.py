@@ -12,6 +12,7 @@ import pytest
 from engine.errors import InvalidInputError
 from engine.formats import Chunk, open_source
 from engine.formats.output import RESULT_FORMATS, ROW_FORMATS, Exported, open_results, write_rows
+from engine.formats.text import Delimited
 
 HITS = pa.table(
     {
@@ -46,6 +47,35 @@ def test_no_cell_or_name_is_a_formula(tmp_path):
     table = pa.table({"=a": ["+a", "-1+2", "@b", "\t=c", " =d", "-5", "a=b"]})
     cells = [row[0] for row in csv.reader(io.StringIO(write(tmp_path / "a.csv", table).read_text()))]
     assert cells == ["'=a", "'+a", "'-1+2", "'@b", "'\t=c", "' =d", "-5", "a=b"]
+
+
+@pytest.mark.parametrize(
+    "start", ["\0", "\n", "\r\n ", "\x1f", "\u00a0", "\u200b", "\ufeff", "\u3000", "'\n"]
+)
+def test_a_formula_behind_invisible_text_stays_text_and_comes_back(tmp_path, start):
+    texts = [f"{start}=1+1", f"{start}@a", f"{start}b"]
+    path = write(tmp_path / "a.csv", pa.table({"x": [1, 2, 3], "k": texts}))
+    with path.open(newline="", encoding="utf-8") as file:
+        written = [row[1] for row in csv.reader(file)]
+    assert written[1:3] == [f"'{text}" for text in texts[:2]]
+    assert next(Delimited(str(path), None).read([(1, pa.string())], 9))[0].to_pylist() == texts
+
+
+def test_times_beyond_the_year_9999(tmp_path):
+    seconds = [0, 253402300800]
+    table = pa.table(
+        {
+            "t": pa.array(seconds, pa.timestamp("s")),
+            "d": pa.array([0, 2932897], pa.date32()),
+            "l": pa.array(
+                [[{"t": each}] for each in seconds], pa.list_(pa.struct({"t": pa.timestamp("s", "UTC")}))
+            ),
+        }
+    )
+    assert list(map(json.loads, write(tmp_path / "a.jsonl", table).read_text().splitlines())) == [
+        {"t": "1970-01-01T00:00:00", "d": "1970-01-01", "l": [{"t": "1970-01-01T00:00:00+00:00"}]},
+        {"t": "10000-01-01T00:00:00", "d": "10000-01-01", "l": [{"t": "10000-01-01T00:00:00+00:00"}]},
+    ]
 
 
 def test_typed_formats_keep_every_value(tmp_path):
@@ -98,9 +128,17 @@ def test_ground_truth_layouts(tmp_path):
     assert write(truth, queries=3).read_bytes() == struct.pack("<8i3f", 3, 3, 2, 0, 1, 5, 7, 9, 0.3, 1 / 3, 0)
 
 
+def test_many_queries_keep_their_own_hits(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.formats.output.truth._HITS_AT_ONCE", 2)
+    assert write(tmp_path / "a.ivecs", queries=4).read_bytes() == struct.pack("<7i", 2, 5, 7, 0, 1, 9, 0)
+    ids = np.fromfile(write(tmp_path / "a.ibin", k=2, queries=4), "<i4", 10)
+    assert ids.tolist() == [4, 2, 5, 7, -1, -1, 9, -1, -1, -1]
+
+
 @pytest.mark.parametrize(
     ("name", "table", "message"),
     [
+        ("a.ibin", {"query": [0], "id": [2**31], "distance": [1.0]}, "limit"),
         ("a.ivecs", {"query": [0], "id": [2**31], "distance": [1.0]}, "limit"),
         ("a.gt", {"query": [0], "id": [2**32 - 1], "distance": [1.0]}, "limit"),
         ("a.gt", {"query": [0], "id": [1], "distance": [1e100]}, "float32"),

@@ -13,27 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from engine.formats.cells import guard_formulas
+from engine.display import python_values
 from engine.formats.labels import plain
-from engine.formats.output.target import Target
+from engine.formats.output.target import Encoder, Target
+from engine.formats.text.cells import guard_formulas
 
 _JSON_BYTES = 4 << 20
-
-
-class Encoder:
-    """Takes tables of one schema, and then `finish`, or `abandon` after an error."""
-
-    def __init__(self, target: Target, schema: pa.Schema) -> None:
-        self.target, self.schema = target, schema
-
-    def write(self, table: pa.Table) -> None:
-        raise NotImplementedError
-
-    def finish(self) -> None:
-        """Write whatever follows the last row."""
-
-    def abandon(self) -> None:
-        """Let go of the file."""
 
 
 def _strings(texts: list[str]) -> pa.Array:
@@ -87,6 +72,7 @@ class Columnar(Encoder):
             self._writer = pq.ParquetWriter(
                 target.file, schema, use_dictionary=text, write_page_checksum=True
             )
+        target.cleanup.callback(self._abandon)
 
     def write(self, table: pa.Table) -> None:
         self._writer.write_table(table)
@@ -94,7 +80,7 @@ class Columnar(Encoder):
     def finish(self) -> None:
         self._writer.close()
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         # Otherwise the writer tries again when it is collected, on a closed file.
         with suppress(OSError, pa.ArrowException):
             self._writer.close()
@@ -105,7 +91,9 @@ def text_column(column: Any) -> Any:
     if pa.types.is_string(column.type):
         return column
     encode = _json if pa.types.is_nested(column.type) else _text
-    return pa.array([None if value is None else encode(value) for value in column.to_pylist()], pa.string())
+    return pa.array(
+        [None if value is None else encode(value) for value in python_values(column)], pa.string()
+    )
 
 
 def _csv_column(column: Any) -> Any:
@@ -130,7 +118,7 @@ def _json_column(column: pa.Array) -> pa.Array:
         items = pc.binary_join(pa.ListArray.from_arrays(offsets, _json_column(column.flatten())), ",")
         text = pc.binary_join_element_wise("[", items, "]", "")
     else:
-        text = pa.array([_json(value) for value in column.to_pylist()], pa.string())
+        text = pa.array([_json(value) for value in python_values(column)], pa.string())
     return text.fill_null("null")
 
 

@@ -12,9 +12,9 @@ from engine.errors import InvalidInputError
 from engine.formats.chunk import CHUNK_BYTES, Array
 from engine.formats.frames import contiguous
 from engine.formats.labels import plain
-from engine.formats.output.encoders import Encoder, text_column
-from engine.formats.output.target import Target
-from engine.formats.output.truth import Grouper, Hits
+from engine.formats.output.encoders import text_column
+from engine.formats.output.target import Encoder, Target
+from engine.formats.output.truth import Hits
 
 
 def write_npy(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...], pieces: Iterable[Array]) -> None:
@@ -32,9 +32,9 @@ class Npz(Encoder):
     array, so the rows wait in a temporary file.
     """
 
-    def __init__(self, target: Target, schema: pa.Schema, k: int | None, queries: int | None) -> None:
+    def __init__(self, target: Target, schema: pa.Schema) -> None:
         super().__init__(target, schema)
-        self._k, self._queries = k, queries
+        self._hits = None if None in (target.k, target.queries) else Hits(target)
         self._spool = target.spool()
         self._sizes: list[int] = []
         self._rows = 0
@@ -49,6 +49,8 @@ class Npz(Encoder):
         return pa.table(columns, names=table.column_names)
 
     def write(self, table: pa.Table) -> None:
+        if self._hits:
+            self._hits.add(table)
         table = self._storable(table)
         self._rows += len(table)
         for name, column in zip(table.column_names, table.columns, strict=True):
@@ -64,12 +66,6 @@ class Npz(Encoder):
         self._spool.seek(0)
         for size in self._sizes:
             yield pa.ipc.read_record_batch(pa.py_buffer(self._spool.read(size)), self._stored)
-
-    def _hits(self) -> Iterator[Hits]:
-        grouper = Grouper(self._k, self._queries)
-        for batch in self._batches():
-            yield from grouper.add(batch)
-        yield from grouper.finish()
 
     def finish(self) -> None:
         with zipfile.ZipFile(self.target.file, "w") as archive:
@@ -87,10 +83,10 @@ class Npz(Encoder):
                 if field.name in self._gaps:
                     gaps = (_to_numpy(batch.column(position).is_null()) for batch in self._batches())
                     add(f"{field.name}_missing", bool, (self._rows,), gaps)
-            if self._k is not None and self._queries is not None:
-                shape = (self._queries, self._k)
-                add("ids", np.int64, shape, (hits.ids for hits in self._hits()))
-                add("distances", np.float64, shape, (hits.distances for hits in self._hits()))
+            if self._hits:
+                shape = (self.target.queries or 0, self.target.k or 0)
+                add("ids", np.int64, shape, (hits["id"] for _, hits in self._hits.pieces()))
+                add("distances", np.float64, shape, (hits["distance"] for _, hits in self._hits.pieces()))
 
     def _pieces(self, position: int, dtype: np.dtype[Any]) -> Iterator[Array]:
         # One long string widens every row.

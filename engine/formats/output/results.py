@@ -5,55 +5,39 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from engine.formats.output.encoders import Columnar, Delimited, Encoder, JsonLines
+from engine.formats.output.encoders import Columnar, Delimited, JsonLines
 from engine.formats.output.npz import Npz
-from engine.formats.output.target import Destination, Target, open_target
+from engine.formats.output.target import Destination, Encoder, Target, open_target
 from engine.formats.output.truth import GroundTruth
 
 _ENCODERS = {"csv": Delimited, "tsv": Delimited, "jsonl": JsonLines, "parquet": Columnar, "arrow": Columnar}
 TABLE_FORMATS = (*_ENCODERS, "npz")
-RESULT_FORMATS = (*TABLE_FORMATS, "ivecs", "gt")
+RESULT_FORMATS = (*TABLE_FORMATS, "ivecs", "gt", "ibin")
 
 _NO_HITS = pa.schema({"query": pa.int64(), "rank": pa.int64(), "id": pa.int64(), "distance": pa.float64()})
 
 
 class ResultWriter:
-    """Takes Arrow tables with the columns of the first. It belongs to one thread.
+    """Takes Arrow tables with the columns of the first, and counts their `rows`. It belongs to one thread."""
 
-    Attributes
-    ----------
-    rows
-        How many have been written.
-    """
-
-    def __init__(self, target: Target, k: int | None, queries: int | None) -> None:
-        self._target, self._k, self._queries = target, k, queries
+    def __init__(self, target: Target) -> None:
+        self._target, self.rows = target, 0
         self._encoder: Encoder | None = None
-        self.rows = 0
 
     def write(self, table: pa.Table) -> None:
-        encoder = self._encoder = self._encoder or self._start(table.schema)
+        encoder = self._started(table.schema)
         if len(table):
             encoder.write(table if table.schema == encoder.schema else table.cast(encoder.schema))
             self.rows += len(table)
 
-    def _start(self, schema: pa.Schema) -> Encoder:
-        if simple := _ENCODERS.get(self._target.format):
-            return simple(self._target, schema)
-        return (Npz if self._target.format == "npz" else GroundTruth)(
-            self._target, schema, self._k, self._queries
-        )
+    def finish(self) -> None:
+        self._started(_NO_HITS).finish()
 
-    @contextmanager
-    def finishing(self) -> Iterator["ResultWriter"]:
-        """Complete the file when the block ends without an error."""
-        try:
-            yield self
-            (self._encoder or self._start(_NO_HITS)).finish()
-        except BaseException:
-            if self._encoder:
-                self._encoder.abandon()
-            raise
+    def _started(self, schema: pa.Schema) -> Encoder:
+        if self._encoder is None:
+            encoder = (_ENCODERS | {"npz": Npz}).get(self._target.format, GroundTruth)
+            self._encoder = encoder(self._target, schema)
+        return self._encoder
 
 
 @contextmanager
@@ -69,12 +53,11 @@ def open_results(
     format
         One of `RESULT_FORMATS`. By default the path's suffix decides, and streams get CSV.
     k
-        The hits asked for per query, to which .ivecs, .gt and .npz pad. None for a radius.
+        The hits asked for per query, to which .ivecs, .gt, .ibin and .npz pad. None for a radius.
     queries
         The number of queries, so that those formats have a row for a query without hits.
     """
-    with (
-        open_target(destination, format, RESULT_FORMATS) as target,
-        ResultWriter(target, k, queries).finishing() as writer,
-    ):
-        yield writer
+    with open_target(destination, format, RESULT_FORMATS) as target:
+        target.k, target.queries = k, queries
+        yield (writer := ResultWriter(target))
+        writer.finish()

@@ -61,9 +61,10 @@ def write_rows(
         first = next(chunks, None) or Chunk(np.empty((0, dimensions), dtype), None, np.empty(0, np.int64))
         if target.format not in TABLE_FORMATS:
             return _write_matrix(target, first, chain([first], chunks))
-        with ResultWriter(target, None, None).finishing() as writer:
-            for chunk in chain([first], chunks):
-                writer.write(_table(chunk, target.format in ("csv", "tsv"), (layout or {}).get("columns")))
+        writer = ResultWriter(target)
+        for chunk in chain([first], chunks):
+            writer.write(_table(chunk, target.format in ("csv", "tsv"), (layout or {}).get("columns")))
+        writer.finish()
         return Exported(writer.rows)
 
 

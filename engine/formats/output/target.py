@@ -8,12 +8,15 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
+import pyarrow as pa
+
 from engine.errors import InvalidInputError
+from engine.system import files
 
 Destination = str | os.PathLike[str] | IO[bytes] | None
 """A path, an open binary file, or None or "-" for standard output."""
@@ -29,11 +32,28 @@ class Target:
     file: IO[bytes]
     format: str
     _folder: Path | None
-    _cleanup: ExitStack
+    cleanup: ExitStack
+    """Is unwound before the file closes, after an error too."""
+    k: int | None = None
+    queries: int | None = None
 
     def spool(self) -> IO[bytes]:
         """A nameless temporary file. It is beside the output, since the system's folder may be in memory."""
-        return self._cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))
+        return self.cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))
+
+
+@dataclass
+class Encoder:
+    """Takes tables of one schema, none of them empty, and then `finish`."""
+
+    target: Target
+    schema: pa.Schema
+
+    def write(self, table: pa.Table) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Write whatever follows the last row."""
 
 
 @contextmanager
@@ -73,7 +93,7 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
     real = path.resolve()
     if real.is_dir():
         raise IsADirectoryError(errno.EISDIR, "The output must be a file, not a folder", str(path))
-    if real.exists() and not os.access(real, os.W_OK):
+    if real.exists() and not files.can_write(real):
         raise PermissionError(errno.EACCES, "The output file is read-only", str(path))
     temporary = real.with_name(f".{real.name[:40]}.{secrets.token_hex(4)}.tmp")
     try:
@@ -86,8 +106,7 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
                 shutil.copymode(real, temporary)
             yield file
             file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, real)
+            files.sync(file.fileno())
+        files.rename(temporary, real)
     finally:
-        with suppress(FileNotFoundError):
-            temporary.unlink()
+        temporary.unlink(missing_ok=True)
