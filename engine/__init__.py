@@ -25,9 +25,10 @@ if TYPE_CHECKING:
     from engine.building import build
     from engine.ctree.harp import HARP
     from engine.index import Index
-    from engine.opening import open, verify, warmup
+    from engine.opening import open, verify
     from engine.results import GraphResult, RadiusResult, SearchResult
     from engine.vptree.spectral import LandmarkSpectralClustering
+    from engine.warming import warmup
 
 __version__ = "0.1.0"
 
@@ -36,7 +37,7 @@ _HOMES = {
     "build": "building",
     "open": "opening",
     "verify": "opening",
-    "warmup": "opening",
+    "warmup": "warming",
     "Index": "index",
     "SearchResult": "results",
     "RadiusResult": "results",

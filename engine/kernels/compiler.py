@@ -2,8 +2,7 @@
 
 - An *entry point* is called from Python. It is compiled on first use, cached on disk, and runs
   without the GIL.
-- A *kernel* is called only from compiled code. Numba would optimise and assemble each one, and then
-  again inside every caller; here a kernel stays LLVM IR until its entry point is compiled.
+- A *kernel* is called only from compiled code.
 - An *instruction* emits a few lines of LLVM IR in place.
 
 Nothing compiled allocates memory or counts references: callers own every buffer.
@@ -11,21 +10,34 @@ Nothing compiled allocates memory or counts references: callers own every buffer
 
 import functools
 import gc
-import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from types import FunctionType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from llvmlite import binding, ir
-from numba import config, types
-from numba.core import caching, cgutils, codegen, compiler, compiler_machinery, typed_passes, untyped_passes
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.imputils import lower_builtin
-from numba.core.registry import cpu_target
-from numba.core.typing import templates
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, overload_attribute, type_callable
+
+from engine.kernels import target
+from engine.kernels.cache import CacheFile
+from engine.kernels.fingerprint import fingerprint
+from engine.system import process
+
+try:
+    from engine.kernels import shortcuts
+
+    _lock, _takes_shortcuts = shortcuts.LOCK, True
+except (ImportError, AttributeError):
+    _lock, _takes_shortcuts = threading.RLock(), False
+
+# A fork waits for a compilation to end. The child would inherit LLVM halfway, and a lock with no owner.
+process.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,18 +49,8 @@ Value = Any
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
-_COMPILED_PACKAGES = (
-    "trees",
-    "kernels",
-    "pager",
-    "sketch",
-    "ctree",
-    "vptree",
-    "segment",
-    "search",
-    "attributes",
-)
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
+_undeclared: list[Callable[[], None]] = []
 
 
 def numba_type(annotation: Any) -> Any:
@@ -68,25 +70,98 @@ class Emitter:
     def call_named(self, name: str, result: Any, *arguments: Value) -> Value:
         """Call an LLVM intrinsic or a C function. By name, because an address cannot be cached."""
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.call(cgutils.get_or_insert_function(self.module, signature, name), arguments)
+        return self.call(
+            self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments
+        )
 
     def has(self, feature: str) -> bool:
         """Whether the CPU being compiled for has this feature. Using one that it lacks is fatal."""
-        return f"+{feature}" in self.context.codegen().magic_tuple()[2].split(",")
+        return target.current().has(feature)
+
+    def variable(self, initial: Value) -> Value:
+        """The address of a new local variable, which LLVM keeps in a register if it can."""
+        with self.goto_entry_block():
+            address = self.alloca(initial.type)
+        self.store(initial, address)
+        return address
+
+    @contextmanager
+    def loop(self, start: Value, end: Value, step: int = 1) -> Iterator[Value]:
+        """Repeat what is emitted inside, with each index in range(start, end, step)."""
+        before = self.block
+        test, body, after = (self.append_basic_block(name) for name in ("test", "body", "after"))
+        self.branch(test)
+        self.position_at_end(test)
+        index = self.phi(start.type)
+        self.cbranch(self.icmp_signed("<", index, end), body, after)
+        self.position_at_end(body)
+        yield index
+        index.add_incoming(start, before)
+        index.add_incoming(self.add(index, start.type(step), flags=["nsw"]), self.block)
+        self.branch(test)
+        self.position_at_end(after)
+
+    def copy_bytes(self, source: Value, destination: Value, size: Value) -> None:
+        """Between two addresses of bytes, which must not overlap."""
+        self.call_named("llvm.memcpy.p0.p0.i64", ir.VoidType(), destination, source, size, ir.IntType(1)(0))
 
 
-def _register(function: Callable[..., Any], typer: Callable[..., Any], lowerer: Callable[..., Any]) -> None:
-    """Let compiled code call `function`. Scalar arguments are converted as their annotations say."""
+def declare(
+    function: Any, patterns: list[Any], typer: Callable[..., Any], lowerer: Callable[..., Any]
+) -> None:
+    """Let compiled code call `function`, with an argument whose type fits each pattern.
 
-    def generic(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    `typer` gives the signature for some types, or None. Numba is told only if something must be compiled.
+    """
+
+    def tell_numba() -> None:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(f"argument{number}", kind) for number in range(len(patterns))]
+        typer.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        type_callable(function)(lambda context: typer)
+        lower_builtin(function, *patterns)(lowerer)
+
+    _undeclared.append(tell_numba)
+
+
+def declare_fields(owner: type, names: Iterable[str], getter: Callable[..., Value]) -> None:
+    """Let compiled code name these attributes of a type whose method `field` gives their types."""
+
+    def tell_numba() -> None:
+        if _takes_shortcuts:
+            shortcuts.declare_fields(owner)
+        else:
+            for name in names:
+                _overload_field(owner, name, getter)
+
+    _undeclared.append(tell_numba)
+
+
+@functools.cache
+def _overload_field(owner: type, name: str, getter: Callable[..., Value]) -> None:
+    @intrinsic  # type: ignore[untyped-decorator]
+    def get(_: Any, kind: Any) -> Any:
+        return kind.field(name)(kind), lambda context, builder, _, values: getter(
+            context, builder, kind, *values, name
+        )
+
+    overload_attribute(owner, name)(
+        lambda struct: (lambda struct: get(struct)) if struct.field(name) else None
+    )
+
+
+def _declare_annotated(
+    function: Any, arity: int, result: Callable[[tuple[Any, ...]], Any], lowerer: Callable[..., Any]
+) -> None:
+    """Scalars among the last `arity` parameters are converted as their annotations say."""
+
+    def typer(*given: Any) -> Any:
         declared = [each for name, each in function.__annotations__.items() if name != "return"]
-        pairs = zip(declared[len(declared) - len(arguments) :], arguments, strict=True)
-        converted = tuple(numba_type(wanted) or types.unliteral(given) for wanted, given in pairs)
-        return typer(converted)(*converted)
+        pairs = zip(declared[len(declared) - arity :], given, strict=True)
+        converted = tuple(numba_type(wanted) or types.unliteral(kind) for wanted, kind in pairs)
+        return result(converted)(*converted)
 
-    template = type(function.__name__, (templates.AbstractTemplate,), {"key": function, "generic": generic})
-    templates.infer_global(function, types.Function(template))
-    lower_builtin(function, types.VarArg(types.Any))(lowerer)
+    declare(function, [types.Any] * arity, typer, lowerer)
 
 
 def _instruction(emit: Callable[..., Value], result: Callable[[tuple[Any, ...]], Any]) -> Any:
@@ -94,7 +169,7 @@ def _instruction(emit: Callable[..., Value], result: Callable[[tuple[Any, ...]],
         value = emit(Emitter(context, builder, signature.args), *arguments)
         return context.get_dummy_value() if value is None else value
 
-    _register(emit, result, lower)
+    _declare_annotated(emit, emit.__code__.co_argcount - 1, result, lower)
     return emit
 
 
@@ -102,6 +177,7 @@ def instruction(result: type[R]) -> Callable[[Callable[Concatenate[Emitter, P], 
     """Define an instruction that gives a `result`. Compiled code calls it without the emitter."""
 
     def define(emit: Callable[Concatenate[Emitter, P], Value]) -> Callable[P, R]:
+        emit.__annotations__["return"] = result  # for the fingerprint
         defined: Callable[P, R] = _instruction(emit, lambda _: numba_type(result))
         return defined
 
@@ -120,132 +196,99 @@ def same_type(emit: Callable[Concatenate[Emitter, R, P], Value]) -> Callable[Con
     return defined
 
 
-def _new_library(name: str, is_entry_point: bool) -> Any:
-    """A Numba code library that keeps a kernel as IR, or optimises an entry point and its kernels once."""
-    generator = cpu_target.target_context.codegen()
-    library = codegen.JITCodeLibrary(generator, name)
+def _define_kernel(function: F, is_inline: bool) -> F:
+    @functools.cache
+    def compiled(arguments: tuple[Any, ...], takes_shortcuts: bool) -> tuple[Any, Callable[..., Value]]:
+        result = numba_type(function.__annotations__["return"])
+        if takes_shortcuts:
+            return shortcuts.compile_kernel(function, arguments, result, is_inline)
+        wanted = result(*arguments) if result else arguments
+        jitted = numba.njit(wanted, error_model="numpy", forceinline=is_inline)(function)
 
-    def mark_finalized() -> None:
-        library._finalized = True
+        def call(context: Any, builder: Any, signature: Any, values: Any) -> Value:
+            return context.get_function(numba.typeof(jitted), signature)(builder, values)
 
-    def optimise() -> None:
-        # Kernels are vectors already, and their loops short: unrolling would only add branches.
-        tuning = binding.create_pipeline_tuning_options(speed_level=3)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-        passes = binding.create_pass_builder(generator._tm, tuning)
-        passes.getModulePassManager().run(library._final_module, passes)
+        return jitted.nopython_signatures[0].return_type, call
 
-    library._optimize_functions = lambda module: setattr(module, "data_layout", generator._data_layout)
-    if is_entry_point:
-        library._optimize_final_module = optimise
-        library.enable_object_caching()
-    else:
-        library.finalize = mark_finalized
-    return library
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Value:
+        return compiled(signature.args, _takes_shortcuts)[1](context, builder, signature, values)
 
-
-class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
-    """Numba's passes, less those for closures, arrays and objects, which kernels do not have."""
-
-    def define_pipelines(self) -> list[Any]:
-        passes = compiler_machinery.PassManager("kernel")
-        for each in (
-            untyped_passes.TranslateByteCode,
-            untyped_passes.FixupArgs,
-            untyped_passes.IRProcessing,
-            untyped_passes.GenericRewrites,
-            untyped_passes.ReconstructSSA,
-            typed_passes.NopythonTypeInference,
-            typed_passes.PreLowerStripPhis,
-            typed_passes.IRLegalization,
-            typed_passes.NativeLowering,
-            typed_passes.NoPythonBackend,
-        ):
-            passes.add_pass(each)
-        passes.finalize()
-        return [passes]
-
-
-def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], role: str) -> Any:
-    flags = compiler.Flags()
-    flags.error_model, flags.no_cfunc_wrapper, flags.forceinline = "numpy", True, role == "inline"
-    flags.no_compile = flags.no_cpython_wrapper = role != "entry point"
-    flags.release_gil = role == "entry point"
-    library = _new_library(function.__name__, role == "entry point")
-    result = numba_type(function.__annotations__["return"])
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(*contexts, function, arguments, result, flags, {}, library, _Pipeline)
-
-
-def _define_kernel(function: F, role: str) -> F:
-    compiled = functools.cache(lambda arguments: _compile(function, arguments, role))
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-        callee = compiled(signature.args)
-        context.add_linking_libs([callee.library, *callee.library._linking_libraries])
-        return context.call_internal(builder, callee.fndesc, signature, arguments)
-
-    _register(function, lambda arguments: compiled(arguments).signature.return_type, lower)
+    function.__dict__["is_inline"] = is_inline  # for the fingerprint
+    arity = function.__code__.co_argcount
+    _declare_annotated(function, arity, lambda arguments: compiled(arguments, _takes_shortcuts)[0], lower)
     return function
 
 
 def kernel(function: F) -> F:
     """Define a function that only compiled code calls."""
-    return _define_kernel(function, "kernel")
+    return _define_kernel(function, is_inline=False)
 
 
 def inline(function: F) -> F:
     """Define a kernel that becomes part of each caller."""
-    return _define_kernel(function, "inline")
+    return _define_kernel(function, is_inline=True)
 
 
 @functools.cache
-def _source_digest() -> str:
-    root = Path(__file__).parent.parent
-    digest = hashlib.sha256()
-    for package in _COMPILED_PACKAGES:
-        for file in sorted((root / package).glob("*.py")):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def _disk_cache(function: Callable[..., Any]) -> Any:
-    """Numba's cache, keyed on every kernel's source: by itself it watches one file."""
-    try:
-        cache = caching.FunctionCache(function)
-    except RuntimeError:  # no folder can be written: compile in each process
-        return caching.NullCache()
-    # Numba writes its index before the code, and reuses file names. With everything in the name, a
-    # save that races or is cut short cannot pair the index with another version's or CPU's code.
-    target = repr((cpu_target.target_context.codegen().magic_tuple(), config.BOUNDSCHECK))
-    name = (
-        f"{cache._impl.filename_base}-{_source_digest()}-{hashlib.sha256(target.encode()).hexdigest()[:16]}"
-    )
-    cache._cache_file = caching.IndexDataCacheFile(cache.cache_path, name, _source_digest())
-    # The public method first imports all of Numba's NumPy support, which these kernels do not use.
-    cache.load_overload = cache._load_overload
-    return cache
-
-
-def _remove_stale(cache: Any, function: Callable[..., Any]) -> None:
-    """Of this function's cached code, keep only what the present source made."""
-    if cache.cache_path is not None:
-        module = function.__module__.rpartition(".")[2]
-        for file in Path(cache.cache_path).glob(f"{module}.{function.__name__}-*.nb[ci]"):
-            if _source_digest() not in file.name:
-                file.unlink(missing_ok=True)
+def _announce() -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("nearpage: compiling kernels for this CPU, once per installation", file=sys.stderr)
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes millions of objects that all stay alive, and the collector would keep visiting them."""
-    was_enabled = gc.isenabled()
+def _compiling() -> Iterator[None]:
+    while _undeclared:
+        _undeclared.pop()()
+    # Compiling makes millions of objects that all stay alive, and the collector would keep visiting them.
+    was_collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
+        if was_collecting:
             gc.enable()
+
+
+def _with_shortcuts(function: Any, arguments: tuple[Any, ...], result: Any, key: str) -> Any:
+    file = CacheFile(f"{function.__module__}.{function.__name__}", key)
+    if (code := file.read()) is not None:
+        return shortcuts.load(code)
+    _announce()
+    with _compiling():
+        entry_point, code = shortcuts.compile_entry_point(function, arguments, result)
+    file.write(code)
+    return entry_point
+
+
+def _without_shortcuts(function: Any, arguments: tuple[Any, ...], result: Any, key: str) -> Any:
+    """Numba's own cache watches only one file, so the fingerprint goes into the name that it files by."""
+    renamed = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    renamed.__qualname__ = f"{function.__name__}_{key}"
+    jit = functools.partial(numba.njit, renamed, error_model="numpy", nogil=True)
+    signature = result(*arguments) if result else arguments
+    with _compiling():
+        with suppress(Exception):  # That cache raises if it is read-only or damaged. Other errors recur.
+            return jit(cache=True).compile(signature)
+        return jit().compile(signature)
+
+
+def _machine_code(function: Callable[..., Any]) -> Any:
+    global _takes_shortcuts
+    annotated = {name: numba_type(each) for name, each in function.__annotations__.items()}
+    result = annotated.pop("return")
+    job = function, tuple(annotated.values()), result, fingerprint(function)
+    if not _takes_shortcuts:
+        return _without_shortcuts(*job)
+    try:
+        return _with_shortcuts(*job)
+    except (MemoryError, numba.TypingError):
+        raise
+    except Exception as error:
+        _takes_shortcuts = False
+        code = _without_shortcuts(*job)
+        message = f"nearpage starts more slowly with Numba {numba.__version__}, because of {error!r}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return code
 
 
 class EntryPoint:
@@ -254,37 +297,17 @@ class EntryPoint:
     An array is taken as raw memory, whatever its dtype. Safe to call from several threads.
     """
 
-    defined: list["EntryPoint"] = []  # noqa: RUF012
-    _announced = False
-
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self.__doc__ = function.__doc__
-        EntryPoint.defined.append(self)
+        self._function, self.__doc__ = function, function.__doc__
+        self._code: Callable[..., Any] | None = None
 
-    @functools.cached_property
+    @property
     def compiled(self) -> Callable[..., Any]:
         """The machine code, to call with no dispatch on types."""
-        parameters = inspect.signature(self._function).parameters.values()
-        signature = tuple(numba_type(parameter.annotation) for parameter in parameters)
-        with global_compiler_lock:
-            cache = _disk_cache(self._function)
-            self._result = cache.load_overload(signature, cpu_target.target_context)
-            if self._result is None:
-                self._announce()
-                with _collector_paused():
-                    self._result = _compile(self._function, signature, "entry point")
-                with suppress(OSError):  # a full disk costs the next process a compilation, no more
-                    cache.save_overload(signature, self._result)
-                    _remove_stale(cache, self._function)
-        code: Callable[..., Any] = self._result.entry_point
-        return code
-
-    @staticmethod
-    def _announce() -> None:
-        if not EntryPoint._announced and sys.stderr is not None and sys.stderr.isatty():
-            print("nearpage: compiling kernels for this CPU, once per installation", file=sys.stderr)
-        EntryPoint._announced = True
+        while self._code is None:
+            with _lock:
+                self._code = self._code or _machine_code(self._function)
+        return self._code
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.compiled(*arguments)
+        return (self._code or self.compiled)(*arguments)

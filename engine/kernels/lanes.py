@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import models, register_model
 
 from engine.kernels.compiler import (
@@ -246,14 +245,14 @@ def shifted_up(emit: Emitter, lanes: Lanes) -> Value:
 def _store_one_by_one(
     emit: Emitter, span: Value, index: Value, ranks: Value, first_payload: Value, chosen: Value
 ) -> Value:
-    left, count = cgutils.alloca_once_value(emit.builder, chosen), emit.ctpop(chosen)
-    held = emit.bitcast(cgutils.alloca_once_value(emit.builder, ranks), I32.as_pointer())
+    left, count = emit.variable(chosen), emit.ctpop(chosen)
+    held = emit.bitcast(emit.variable(ranks), I32.as_pointer())
     out = address_of(emit, emit.types[0], span, index, I64(LANES), I64)
-    with cgutils.for_range(emit.builder, count) as loop:
+    with emit.loop(I64(0), count) as place:
         bits = emit.load(left)
         number = emit.cttz(bits, ir.IntType(1)(1))
         rank = emit.shl(emit.zext(emit.load(emit.gep(held, [number])), I64), I64(32))
-        emit.store(emit.or_(rank, emit.add(first_payload, number)), emit.gep(out, [loop.index]))
+        emit.store(emit.or_(rank, emit.add(first_payload, number)), emit.gep(out, [place]))
         emit.store(emit.and_(bits, emit.sub(bits, I64(1))), left)
     return count
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from engine.kernels.compiler import F32, F64, I8, I16, I32, I64, Emitter, Value, effect
 from engine.kernels.lanes import LANES, broadcast, vector
@@ -50,7 +49,7 @@ def _widen_as(emit: Emitter, name: str, row: Value, columns: Value, out: Value) 
         emit.store(_to_doubles(emit, name, lanes), target, align=1)
 
     whole = emit.and_(columns, I64(-LANES))
-    with cgutils.for_range_slice(emit.builder, I64(0), whole, I64(LANES)) as (start, _):
+    with emit.loop(I64(0), whole, LANES) as start:
         put(start, emit.load(source(start, I64(LANES)), align=1))
     rest = emit.sub(columns, whole)
     with emit.if_then(emit.icmp_signed(">", rest, I64(0))):

@@ -11,12 +11,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import numpy as np
 from llvmlite import ir
 from numba import config, types
-from numba.core import cgutils
-from numba.core.imputils import lower_builtin
-from numba.core.typing import templates
 from numba.extending import NativeValue, models, register_model, unbox
 
-from engine.kernels.compiler import F32, F64, I8, I32, I64, Emitter, Value, effect, instruction, same_type
+from engine.kernels.compiler import (
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    Emitter,
+    Value,
+    declare,
+    effect,
+    instruction,
+    same_type,
+)
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Span[Any]")
@@ -100,7 +109,7 @@ def address_of(emit: Emitter, kind: SpanType, span: Value, index: Value, count: 
     if config.BOUNDSCHECK:
         negative = emit.icmp_signed("<", emit.or_(index, count), I64(0))
         beyond = emit.icmp_signed(">", emit.add(index, count), emit.extract_value(span, 1))
-        with cgutils.if_unlikely(emit.builder, emit.or_(negative, beyond)):
+        with emit.if_then(emit.or_(negative, beyond), likely=False):
             message = f"outside a {kind} in {emit.function.name}"
             emit.context.call_conv.return_user_exc(emit.builder, IndexError, (message,))
     address = emit.gep(emit.extract_value(span, 0), [emit.mul(index, I64(kind.itemsize))])
@@ -110,7 +119,7 @@ def address_of(emit: Emitter, kind: SpanType, span: Value, index: Value, count: 
 def buffer_of(boxer: Any, exporter: Value) -> tuple[Value, Value, Value]:
     """The address and size of a Python object's contiguous memory, and whether getting them failed."""
     emit = Emitter(boxer.context, boxer.builder)
-    view = cgutils.alloca_once(boxer.builder, ir.ArrayType(I64, 10), zfill=True)  # a Py_buffer
+    view = emit.variable(ir.ArrayType(I64, 10)(None))  # a Py_buffer
     failed = emit.call_named("PyObject_GetBuffer", I32, exporter, emit.bitcast(view, ADDRESS), I32(0))
     fields = emit.load(view)
     # The caller's own reference keeps the memory alive for the call.
@@ -145,11 +154,10 @@ def _set(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
 def define_operator(operation: Any, owner: type, arity: int, typer: Any, lowerer: Any) -> None:
     """Give a Python operator or builtin a meaning when its first operand is of the type `owner`."""
 
-    def generic(_: Any, arguments: tuple[Any, ...], keywords: Any) -> Any:
-        return typer(arguments[0]) if len(arguments) == arity and isinstance(arguments[0], owner) else None
+    def signature(first: Any, *others: Any) -> Any:
+        return typer(first) if isinstance(first, owner) else None
 
-    templates.infer_global(operation)(type("Operator", (templates.AbstractTemplate,), {"generic": generic}))
-    lower_builtin(operation, owner, *[types.Any] * (arity - 1))(lowerer)
+    declare(operation, [owner, *[types.Any] * (arity - 1)], signature, lowerer)
 
 
 unbox(SpanType)(_unbox)
@@ -196,7 +204,7 @@ def copy(emit: Emitter, source: Bytes, target: Bytes) -> None:
     """To the start of `target`, which must not overlap the source."""
     size = emit.extract_value(source, 1)
     start = address_of(emit, Bytes.numba_type, target, I64(0), size)
-    cgutils.raw_memcpy(emit.builder, start, emit.extract_value(source, 0), size, 1)
+    emit.copy_bytes(emit.extract_value(source, 0), start, size)
 
 
 def prefetch_at(emit: Emitter, kind: SpanType, span: Value, index: Value) -> None:

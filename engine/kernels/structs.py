@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
-from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
-from numba.core.typing import templates
-from numba.extending import NativeValue, models, register_model, unbox
+from numba.extending import (
+    NativeValue,
+    lower_getattr_generic,
+    lower_setattr_generic,
+    models,
+    register_model,
+    unbox,
+)
 
-from engine.kernels.compiler import I64, Value, numba_type
+from engine.kernels.compiler import I64, Emitter, Value, declare_fields, numba_type
 from engine.kernels.spans import ADDRESS, Span, buffer_of
 
 _C_TYPES = {int: ctypes.c_int64, float: ctypes.c_double}
@@ -23,9 +27,14 @@ _CLASSES: dict[str, Any] = {}
 class StructType(types.Type):  # type: ignore[misc]
     """Numba's view of a struct. It holds only a name, so that a cached signature can be pickled."""
 
+    @property
+    def layout(self) -> Any:
+        """The subclass of Struct."""
+        return _CLASSES[self.name]
+
     def field(self, name: str) -> Any:
         """The Numba type of a field, or None if there is no such field."""
-        return numba_type(_CLASSES[self.name].field_types.get(name))
+        return numba_type(self.layout.field_types.get(name))
 
 
 if TYPE_CHECKING:
@@ -42,6 +51,7 @@ class _StructClass(_StructureClass):
             cls._fields_ = [(field, _C_TYPES.get(kind, kind)) for field, kind in cls.field_types.items()]
             cls.numba_type = StructType(f"{cls.__module__}.{name}")
             _CLASSES[cls.numba_type.name] = cls
+            declare_fields(StructType, cls.field_types, _get_field)
 
 
 class Struct(ctypes.Structure, metaclass=_StructClass):
@@ -71,7 +81,7 @@ class Struct(ctypes.Structure, metaclass=_StructClass):
 
 
 def _field_address(context: Any, builder: Any, kind: StructType, struct: Value, name: str) -> Value:
-    address = builder.gep(struct, [I64(getattr(_CLASSES[kind.name], name).offset)])
+    address = builder.gep(struct, [I64(getattr(kind.layout, name).offset)])
     field = kind.field(name)
     if isinstance(field, StructType):
         return address
@@ -87,7 +97,7 @@ def _set_field(context: Any, builder: Any, signature: Any, arguments: Any, name:
     kind, given = signature.args
     address, field = _field_address(context, builder, kind, arguments[0], name), kind.field(name)
     if isinstance(field, StructType):
-        cgutils.raw_memcpy(builder, address, arguments[1], I64(ctypes.sizeof(_CLASSES[field.name])), 1)
+        Emitter(context, builder).copy_bytes(arguments[1], address, I64(ctypes.sizeof(field.layout)))
     else:
         builder.store(context.cast(builder, arguments[1], given, field), address)
 
@@ -98,13 +108,6 @@ def _unbox(kind: StructType, exporter: Value, boxer: Any) -> Any:
 
 
 register_model(StructType)(lambda manager, kind: models.PrimitiveModel(manager, kind, ADDRESS))
-templates.infer_getattr(
-    type(
-        "Fields",
-        (templates.AttributeTemplate,),
-        {"key": StructType, "generic_resolve": lambda _, kind, name: kind.field(name)},
-    )
-)
 lower_getattr_generic(StructType)(_get_field)
 lower_setattr_generic(StructType)(_set_field)
 unbox(StructType)(_unbox)

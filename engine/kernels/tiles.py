@@ -18,7 +18,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from engine.kernels.compiler import I8, I16, I32, I64, Emitter, Value, instruction
 from engine.kernels.lanes import LANES, bits_of, broadcast, padded, shuffle, vector
@@ -80,7 +79,8 @@ def _as_bytes(emit: Emitter, *words: Value) -> list[Value]:
 
 def _dot_vnni(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
     names = "avx512.vpdpbusd.512", "avx512.vpdpbusd.256"
-    return _x86(emit, *names, emit.has("avx512vnni"), _WORDS, sums, *_as_bytes(emit, rows, probe))
+    # LLVM 20 takes the bytes as words, and later versions still accept that.
+    return _x86(emit, *names, emit.has("avx512vnni"), _WORDS, sums, rows, probe)
 
 
 def _dot_in_shorts(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
@@ -123,26 +123,26 @@ def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: li
         return broadcast(emit, read(probes, emit.add(start, index), I32, 1))
 
     def add_products(cells: dict[tuple[int, int], Value], first_word: Value, end_word: Value) -> None:
-        with cgutils.for_range(emit.builder, end_word, first_word) as loop:
-            rows = {group: rows_of(emit.add(loop.index, I64(1)), group) for group in groups}
+        with emit.loop(first_word, end_word) as index:
+            rows = {group: rows_of(emit.add(index, I64(1)), group) for group in groups}
             if len(starts) == 1:
                 # A lone query waits for memory. Asking for it in one burst would stall the arithmetic.
                 for group in groups:
                     ahead = emit.add(
-                        emit.mul(loop.index, I64(TILE_ROWS)), I64(WORDS_AHEAD + (_GROUPS + group) * LANES)
+                        emit.mul(index, I64(TILE_ROWS)), I64(WORDS_AHEAD + (_GROUPS + group) * LANES)
                     )
                     prefetch_at(emit, Ints.numba_type, tile, ahead)
-            codes = [probe_word(start, emit.add(loop.index, I64(PROBE_HEADER))) for start in starts]
+            codes = [probe_word(start, emit.add(index, I64(PROBE_HEADER))) for start in starts]
             for (group, probe), cell in cells.items():
                 emit.store(step(emit, emit.load(cell), rows[group], codes[probe]), cell)
 
     def add_stretches(cells: dict[tuple[int, int], Value]) -> None:
         stretches = emit.udiv(emit.add(words, I64(STRETCH_WORDS - 1)), I64(STRETCH_WORDS))
-        with cgutils.for_range(emit.builder, stretches) as loop:
-            at = emit.add(emit.add(words, I64(PROBE_HEADER)), loop.index)
+        with emit.loop(I64(0), stretches) as index:
+            at = emit.add(emit.add(words, I64(PROBE_HEADER)), index)
             initial = [emit.bitcast(probe_word(start, at), _SHORTS) for start in starts]
-            shorts = {key: cgutils.alloca_once_value(emit.builder, initial[key[1]]) for key in cells}
-            first_word = emit.mul(loop.index, I64(STRETCH_WORDS))
+            shorts = {key: emit.variable(initial[key[1]]) for key in cells}
+            first_word = emit.mul(index, I64(STRETCH_WORDS))
             end_word = emit.call_named("llvm.smin.i64", I64, emit.add(first_word, I64(STRETCH_WORDS)), words)
             add_products(shorts, first_word, end_word)
             for key, cell in cells.items():
@@ -157,7 +157,7 @@ def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: li
             for probe, start in enumerate(starts):
                 shifted = emit.ashr(bias, probe_word(start, I64(SHIFT)))
                 initial = emit.select(emit.icmp_signed(">", bias, shifted), bias, shifted)
-                sums[group, probe] = cgutils.alloca_once_value(emit.builder, initial)
+                sums[group, probe] = emit.variable(initial)
         if step is _dot_in_shorts:
             add_stretches(sums)
         else:
@@ -178,14 +178,13 @@ def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: li
 def _either_survivors(
     emit: Emitter, hamming: Value, tile: Value, probes: Value, starts: list[Value]
 ) -> Value:
-    masks = cgutils.alloca_once(emit.builder, ir.ArrayType(I64, len(starts)))
+    masks = emit.variable(ir.ArrayType(I64, len(starts))(None))
     dot = _dot_in_shorts if _sums_stretches(emit) else _dot_vnni if _has_byte_dot(emit) else _dot_portable
     with emit.if_else(hamming, likely=False) as branches:
         for branch, step in zip(branches, (_differing_bits, dot), strict=True):
             with branch:
-                emit.store(
-                    cgutils.pack_array(emit.builder, _survivors(emit, step, tile, probes, starts)), masks
-                )
+                for probe, mask in enumerate(_survivors(emit, step, tile, probes, starts)):
+                    emit.store(mask, emit.gep(masks, [I64(0), I64(probe)]))
     return emit.load(masks)
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from engine.kernels.compiler import I32, I64, Emitter, EntryPoint, Value, inline, instruction, kernel
 from engine.kernels.scalars import lesser
@@ -26,9 +25,9 @@ def _absorb(emit: Emitter, state: int, word: int) -> Value:
         return emit.call_named("llvm.x86.sse42.crc32.64.64", I64, state, word)
     if emit.has("crc"):
         return emit.zext(emit.call_named("llvm.aarch64.crc32cx", I32, emit.trunc(state, I32), word), I64)
-    table = cgutils.global_constant(
-        emit.builder, "crc32c", ir.Constant(ir.ArrayType(I64, 256), _byte_table())
-    )
+    table = ir.GlobalVariable(emit.module, ir.ArrayType(I64, 256), emit.module.get_unique_name("crc32c"))
+    table.linkage, table.global_constant, table.unnamed_addr = "internal", True, True
+    table.initializer = table.value_type(_byte_table())
     mixed = emit.xor(state, word)
     for _ in range(8):
         entry = emit.load(emit.gep(table, [I64(0), emit.and_(mixed, I64(255))]))
