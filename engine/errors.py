@@ -1,5 +1,10 @@
 """Every error that the engine raises on purpose."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class EngineError(Exception):
     """The base of the engine's errors."""
@@ -39,3 +44,17 @@ class ResultTooLargeError(EngineError):
 
 class MissingExtraError(EngineError, ImportError):
     """An optional dependency is not installed. The message says how to install it."""
+
+
+class OutOfMemoryError(OSError, MemoryError):
+    """An index could not be read for lack of memory or address space."""
+
+
+@contextmanager
+def reading_index(path: Path | None) -> Iterator[None]:
+    """Makes a lack of memory an `OSError`, as every other lack is."""
+    try:
+        yield
+    except MemoryError as error:
+        lack = f"There is too little memory or address space to read {path or 'the index'}"
+        raise OutOfMemoryError(errno.ENOMEM, lack) from error

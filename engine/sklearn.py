@@ -6,6 +6,8 @@ They take its parameters and keep its conventions. A metric that the engine cann
 import math
 import os
 import tempfile
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from numbers import Integral
@@ -17,17 +19,23 @@ from joblib import effective_n_jobs  # type: ignore[import-untyped, unused-ignor
 from scipy import sparse
 from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.neighbors import BallTree, KDTree
 from sklearn.utils.validation import check_is_fitted, validate_data
 from threadpoolctl import ThreadpoolController
 
 from engine.arguments import one_of, whole_number
 from engine.building import build
-from engine.catalog.locking import WriterLock
+from engine.catalog import create_index
 from engine.errors import EngineError, InvalidInputError
+from engine.formats import open_source
 from engine.index import Index
 from engine.kernels.distances import EARTH_DIAMETER
+from engine.pager.geometry import choose_block_size
 from engine.search.request import checked_limits
-from engine.settings import STORED_TYPES
+from engine.segment import BuildOptions
+from engine.settings import STORED_TYPES, Settings
+from engine.system import files
+from engine.system.locks import WriterLock
 
 __all__ = ["KNeighborsTransformer", "NearestNeighbors", "RadiusNeighborsTransformer"]
 
@@ -65,11 +73,11 @@ class _Metric:
         scales = None
         if name == "seuclidean":
             variances = np.asarray(rest.pop("V", ()), np.float64)
-            if variances.shape != (features,) or not (variances > 0).all():
+            if variances.shape != (features,) or not (np.isfinite(variances) & (variances > 0)).all():
                 raise InvalidInputError(
                     f'seuclidean needs metric_params={{"V": {features} variances above 0}}'
                 )
-            scales = np.sqrt(variances)
+            scales = tuple(np.sqrt(variances).tolist())
         if rest:
             raise InvalidInputError(
                 f"metric_params {list(rest)} cannot be used with {metric!r}. Remove them."
@@ -91,6 +99,12 @@ class _Metric:
             return np.packbits(X != 0, axis=1)
         return X
 
+    def samples(self, rows: np.ndarray, features: int) -> np.ndarray:
+        """The inverse of `rows`."""
+        if self.name == "hamming":
+            return np.unpackbits(rows, axis=1, count=features)
+        return np.radians(rows) if self.name == "haversine" else rows
+
     def distances(self, found: np.ndarray) -> np.ndarray:
         return found if self.unit == 1 else found / self.unit
 
@@ -103,14 +117,21 @@ class _FittedRows:
 
     @classmethod
     def build(cls, rows: np.ndarray, metric: _Metric, path: Any = None, threads: int | None = 1) -> Self:
-        options: dict[str, Any] = {"metric": metric.name, "scales": metric.scales, "threads": threads}
         if path is None:
-            # Mapped files outlive their names, so nothing is left behind even if the process is killed.
-            with tempfile.TemporaryDirectory(prefix="nearpage-") as folder:
-                return cls(build(Path(folder, "index"), rows, **options), metric, False)
+            return cls(_temporary_index(rows, metric, threads), metric, False)
+        source = open_source(rows)
+        block_size = choose_block_size(None, source.dimensions * source.dtype.itemsize)
+        settings = Settings(
+            source.dimensions, source.dtype.name, block_size, metric.name, scales=metric.scales
+        )
         # Clones share a path. Taking turns, each opens the index that it built, and keeps that snapshot.
         with WriterLock(Path(os.path.realpath(path)).parent, math.inf):
-            return cls(build(path, rows, overwrite=True, **options), metric, True)
+            create_index(path, source, settings, BuildOptions(threads=threads), fitted=True)
+            return cls(Index(path), metric, True)
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.index.get(np.arange(len(self.index)))
 
     @classmethod
     def reopen(cls, path: Path, contents: Any, metric: _Metric) -> Self:
@@ -129,7 +150,23 @@ class _FittedRows:
                 return _FittedRows.reopen, reference
             except (EngineError, FileNotFoundError):
                 pass
-        return _FittedRows.build, (self.index.get(np.arange(len(self.index))), self.metric)
+        return _FittedRows.build, (self.rows, self.metric)
+
+
+def _temporary_index(rows: np.ndarray, metric: _Metric, threads: int | None) -> Index:
+    """Mapped files outlive their names, so nothing is left behind even if the process is killed."""
+    with tempfile.TemporaryDirectory(prefix="nearpage-", ignore_cleanup_errors=True) as folder:
+        index = build(Path(folder, "index"), rows, metric=metric.name, scales=metric.scales, threads=threads)
+    if os.path.exists(folder):
+        # On Windows the names last as long as the maps, which the handle's attributes hold.
+        weakref.finalize(index, _remove_unmapped, vars(index), Path(folder))
+    return index
+
+
+def _remove_unmapped(attributes: dict[str, Any], folder: Path) -> None:
+    attributes.clear()
+    with suppress(OSError):
+        files.remove(folder)
 
 
 def _contents(index: Index) -> tuple[Any, ...]:
@@ -149,14 +186,31 @@ def _split(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return np.fromiter(map(values.__getitem__, map(slice, cuts, cuts[1:])), object, len(cuts) - 1)
 
 
+def _samples_of(X: Any) -> Any:
+    """What a neighbours estimator or one of scikit-learn's trees was fitted on. Anything else is itself."""
+    if isinstance(X, KDTree | BallTree):
+        return np.asarray(X.data)
+    if not isinstance(X, BaseEstimator):
+        return X
+    check_is_fitted(X)
+    if isinstance(X, _Neighbors):
+        return X._fitted.metric.samples(X._fitted.rows, X.n_features_in_)
+    # scikit-learn has no public name for an estimator's samples.
+    if not hasattr(X, "_fit_X") or getattr(X, "metric", None) == "precomputed":
+        raise InvalidInputError(f"This {type(X).__name__} holds no samples. Give fit the samples themselves.")
+    return X._fit_X
+
+
 class _Neighbors(BaseEstimator):  # type: ignore[misc]
     """Fitting, and what both kinds of query share."""
 
     _fitted: _FittedRows
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Build the index from X, a dense (n_samples, n_features) array. y is ignored."""
+        """Build the index from X, dense (n_samples, n_features) or a fitted estimator. y is ignored."""
         self._check_parameters()
+        names = getattr(X, "feature_names_in_", None) if isinstance(X, BaseEstimator) else None
+        X = _samples_of(X)
         before = dict(vars(self))
         try:
             X = validate_data(self, X, dtype=list(STORED_TYPES))
@@ -166,6 +220,8 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             # Validation has already noted the new features, which the old index does not have.
             self.__dict__ = before
             raise
+        if names is not None:
+            self.feature_names_in_ = names
         self.n_samples_fit_ = self._n_features_out = len(X)
         is_minkowski = self.metric == "minkowski"
         self.effective_metric_ = metric.name if is_minkowski else self.metric
@@ -267,7 +323,7 @@ class _RadiusNeighbors(_Neighbors):
     def _within(self, X: Any, radius: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """All hits' distances and ids, and where each query's start."""
         index, metric = self._fitted.index, self._fitted.metric
-        queries = index.get(np.arange(len(index))) if X is None else self._queries(X)
+        queries = self._fitted.rows if X is None else self._queries(X)
         radii = checked_limits(self.radius if radius is None else radius, "radius", metric.name, len(queries))
         # The radius applies to the distance as returned, so a change of unit searches a little farther.
         reach = radii if metric.unit == 1 else radii * (metric.unit * (1 + 1e-12))
@@ -292,7 +348,7 @@ class NearestNeighbors(_KNeighbors, _RadiusNeighbors):
     algorithm, leaf_size
         Accepted and without effect: every algorithm gives the same neighbours.
     path
-        Where `fit` builds the index, replacing any index there. By default it is temporary.
+        Where `fit` builds the index. It replaces only what an earlier fit left. By default it is temporary.
 
     Attributes
     ----------

@@ -1,5 +1,6 @@
 """The one thread pool, and how many of its threads a call uses."""
 
+import errno
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -33,6 +34,13 @@ def thread_count(threads: int | None) -> int:
     return min(whole_number(threads, "threads"), _MOST_THREADS)
 
 
+def _submit(work: Callable[..., R], *arguments: object) -> Future[R]:
+    try:
+        return _pool.submit(work, *arguments)
+    except RuntimeError as error:
+        raise OSError(errno.EAGAIN, f"Cannot start a thread ({error}). Ask for fewer threads.") from error
+
+
 def share_out(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
     """Do the work for every item, on this thread and others. The first failure stops the rest."""
     remaining, failed = deque(items), threading.Event()
@@ -49,10 +57,13 @@ def share_out(work: Callable[[T], None], items: Iterable[T], threads: int) -> No
             failed.set()
             raise
 
-    others = [_pool.submit(take_turns) for _ in range(min(threads, len(remaining)) - 1)]
+    others: list[Future[None]] = []
     try:
+        for _ in range(min(threads, len(remaining)) - 1):
+            others.append(_submit(take_turns))
         take_turns()
     finally:
+        remaining.clear()
         started = [other for other in others if not other.cancel()]
         errors = [other.exception() for other in started]
     for error in errors:
@@ -68,7 +79,7 @@ def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Gener
     under_way: deque[Future[R]] = deque()
     try:
         for item in items:
-            under_way.append(_pool.submit(work, item))
+            under_way.append(_submit(work, item))
             del item
             if len(under_way) >= threads:
                 yield under_way.popleft().result()

@@ -5,7 +5,8 @@ Read in this order:
     folder.py       the names in the directory, and the removal of litter
     manifest.py     what the catalog says, and its bytes
     entries.py      the same as LMDB entries; the note and the spare copy
-    database.py     the LMDB file, shared by the handles of a process
+    lmdb_file.py    reads the LMDB file, without a lock
+    database.py     writes it
     part.py         a segment with its table and deletions
     pending.py      rows that are in the catalog and in no segment yet
     snapshot.py     one state of the index, and all that a query asks of it

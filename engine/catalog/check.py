@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.arrays import IntArray
-from engine.catalog import masks
+from engine.catalog import lmdb_file, masks
 from engine.catalog.commits import read_commit
 from engine.catalog.entries import read_note
 from engine.catalog.folder import CATALOG, NOTE
 from engine.catalog.part import Part, StoredPart
 from engine.catalog.snapshot import Snapshot
-from engine.errors import CorruptIndexError
+from engine.errors import CorruptIndexError, reading_index
 from engine.segment import Segment
 
 
@@ -40,15 +40,27 @@ def verify(path: str | os.PathLike[str], audit: Callable[[Segment], list[str]] |
     ------
     FileNotFoundError
         If the path does not exist.
+    OSError
+        For lack of memory, descriptors or permission, which says nothing about the index.
     FormatVersionError
         If a later release wrote the index.
     """
     folder = Path(os.path.abspath(path))
+    with reading_index(folder):
+        return Report(_problems(folder, audit))
+
+
+def _problems(folder: Path, audit: Callable[[Segment], list[str]] | None) -> list[str]:
     problems: list[str] = []
     try:
         snapshot = read_commit(folder, None, problems.append).snapshot
     except CorruptIndexError as error:
-        return Report([*problems, str(error)])
+        return [*problems, str(error)]
+    if not problems:
+        try:
+            lmdb_file.check(folder / CATALOG)
+        except CorruptIndexError as error:
+            problems.append(f"{error} Its rows can be read, but it cannot be changed.")
     # A read can catch the note half written, but not every time.
     if all(read_note(folder) is None for _ in range(3)):
         problems.append(
@@ -64,7 +76,7 @@ def verify(path: str | os.PathLike[str], audit: Callable[[Segment], list[str]] |
             problems += dict.fromkeys(_disagreements(snapshot))
         except CorruptIndexError as error:
             problems.append(str(error))
-    return Report(problems)
+    return problems
 
 
 def _disagreements(snapshot: Snapshot) -> Iterator[str]:

@@ -8,12 +8,13 @@ Invariants:
 """
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from engine.catalog import entries
+from engine.catalog import entries, lmdb_file
 from engine.catalog.database import Database
 from engine.catalog.entries import Contents, Entries
 from engine.catalog.folder import CATALOG, require_index
@@ -22,10 +23,11 @@ from engine.catalog.opening import open_part
 from engine.catalog.part import OnDamage
 from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Snapshot
-from engine.errors import CorruptIndexError
+from engine.errors import CorruptIndexError, IndexBusyError, reading_index
 
 # Opening replays the changes one by one, so beyond this many they are folded into one.
 MAX_CHANGES = 256
+# An attempt is lost only if a writer removes a file in the moment before it is mapped.
 MAX_ATTEMPTS = 100
 
 
@@ -42,27 +44,31 @@ def read_commit(folder: Path, previous: Commit | None = None, on_damage: OnDamag
 
     With `on_damage`, whatever cannot be opened is described to it and left out.
     """
-    try:
-        return _read_sound(folder, previous)
-    except CorruptIndexError:
-        if on_damage is None:
-            raise
-    try:
-        contents = _read_catalog(folder)
-    except CorruptIndexError as error:
-        if not (spare := entries.read_spare(folder) if folder.is_dir() else None):
-            raise
-        contents = entries.decode(folder, spare)
-        on_damage(
-            f"{error} Using its spare copy, of commit {contents.summary.generation}. Any later additions "
-            "are lost, and later deletions and upserts are undone."
-        )
-    return _assemble(folder, contents, None, on_damage)
+    last_faults: list[str] = []
+    with reading_index(folder):
+        for _ in range(MAX_ATTEMPTS):
+            # A fault is a writer's doing unless the next attempt, from the catalog on, meets it too.
+            faults: list[str] = []
+            try:
+                if on_damage is None:
+                    return _assemble(folder, _read_catalog(folder), previous, None)
+                commit = _assemble(folder, _salvage_catalog(folder, faults.append), None, faults.append)
+            except (CorruptIndexError, PermissionError) as error:
+                faults.append(str(error))
+                if faults == last_faults:
+                    raise
+            else:
+                if faults in ([], last_faults):
+                    for fault in faults:
+                        on_damage(fault)
+                    return commit
+            last_faults = faults
+    raise IndexBusyError(f"{folder} changes faster than it can be opened. Try again.")
 
 
 def is_latest(database: Database, commit: Commit) -> bool:
     """A quick test for a writer. False may also mean that it takes `read_commit` to tell."""
-    return database.holds(entries.SUMMARY_KEY, commit.summary.encode())
+    return database.holds(commit.snapshot.folder, entries.SUMMARY_KEY, commit.summary.encode())
 
 
 def append_changes(database: Database, base: Commit, snapshot: Snapshot, changes: Sequence[Change]) -> Commit:
@@ -96,31 +102,24 @@ def encode_catalog(snapshot: Snapshot, next_file: int) -> tuple[Entries, Commit]
     return whole, Commit(folded, manifest, summary)
 
 
-def _read_sound(folder: Path, previous: Commit | None) -> Commit:
-    """A failure counts as damage once it repeats with no writer having moved in between."""
-    failed_at = None
-    for _ in range(MAX_ATTEMPTS):
-        before = _pulse(folder)
-        try:
-            return _assemble(folder, _read_catalog(folder), previous, None)
-        except CorruptIndexError:
-            if failed_at == _pulse(folder):
-                raise
-            failed_at = before
-    return _assemble(folder, _read_catalog(folder), previous, None)
-
-
-def _pulse(folder: Path) -> tuple[int | None, int, int]:
-    """Something that changes with every commit."""
-    require_index(folder)
-    status = (folder / CATALOG).stat()
-    return entries.read_note(folder), status.st_ino, status.st_mtime_ns
+def _salvage_catalog(folder: Path, on_damage: OnDamage) -> Contents:
+    try:
+        return _read_catalog(folder)
+    except CorruptIndexError as error:
+        if not (spare := entries.read_spare(folder) if folder.is_dir() else None):
+            raise
+        contents = entries.decode(folder, spare)
+        on_damage(
+            f"{error} Using its spare copy, of commit {contents.summary.generation}. Any later additions "
+            "are lost, and later deletions and upserts are undone."
+        )
+        return contents
 
 
 def _read_catalog(folder: Path) -> Contents:
     require_index(folder)
     noted = entries.read_note(folder)
-    contents = entries.decode(folder, Database.of(folder).read(folder))
+    contents = lmdb_file.read(folder / CATALOG, partial(entries.decode, folder))
     if noted is not None and contents.summary.generation < noted:
         raise CorruptIndexError(
             f"{folder / CATALOG} shows commit {contents.summary.generation}, but commit {noted} was made. "

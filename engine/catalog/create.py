@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.catalog import commits, entries
+from engine.catalog import commits, entries, lmdb_file
 from engine.catalog.commits import Commit
 from engine.catalog.database import Database, create_database
 from engine.catalog.folder import (
@@ -17,7 +17,9 @@ from engine.catalog.folder import (
     NOTE,
     PERMANENT,
     SCRATCH,
+    SPARE,
     is_ours,
+    keep_private,
     sweep,
     unused_number,
 )
@@ -31,21 +33,27 @@ from engine.errors import CorruptIndexError, EngineError, FormatVersionError
 from engine.segment import BuildOptions
 from engine.settings import Settings
 from engine.system import files
+from engine.system.locks import LOCK_FILE
 
 if TYPE_CHECKING:
     from engine.formats import Source
 
 
+_FITTED = "fitted"
+"""In the layout of an index that an estimator built: the number of the commit that built it."""
+
+
 def _is_unfinished(names: Collection[str]) -> bool:
-    return SCRATCH in names and CATALOG not in names
+    """A spare shows that there was a catalog once, and that rows can be salvaged."""
+    return SCRATCH in names and CATALOG not in names and SPARE not in names
 
 
-_ORDINARY = FolderKind(
-    "an index",
-    is_ours,
-    holds_index=lambda names: bool(names) and not _is_unfinished(names),
-    remove=lambda path: files.remove(path),
-)
+def _holds_index(folder: Path) -> bool:
+    names = set(os.listdir(folder)) - {LOCK_FILE}
+    return bool(names) and not _is_unfinished(names)
+
+
+_ORDINARY = FolderKind("an index", is_ours, _holds_index, remove=lambda path: files.remove(path))
 
 
 def create_index(
@@ -56,6 +64,7 @@ def create_index(
     *,
     overwrite: bool = False,
     timeout: float = 10.0,
+    fitted: bool = False,
 ) -> None:
     """Build an index from one pass over `source`, and publish it atomically.
 
@@ -71,44 +80,62 @@ def create_index(
         Replace an index, even a damaged one. Its readers keep their snapshots.
     timeout
         Seconds to wait for another writer.
+    fitted
+        For an estimator: replace an index only if an estimator built it and nobody has changed it.
     """
-    with publishing(Path(os.path.realpath(path)), _ORDINARY, overwrite, timeout) as folder:
-        _build_inside(folder, source, Definition(settings, source.layout), options)
+    with publishing(Path(os.path.realpath(path)), _ORDINARY, overwrite or fitted, timeout) as folder:
+        names_before = set(os.listdir(folder))
+        generation, first_file, can_commit = _clear_the_way(folder, fitted)
+        definition = Definition(settings, {_FITTED: generation} if fitted else source.layout)
+        maker = FileMaker(folder, first_file, options)
+        try:
+            snapshot = _write_files(maker, source, definition, generation)
+            if can_commit:
+                files.sync_directory(folder)
+                with closing(Database.of(folder)) as database:
+                    commits.rewrite_catalog(database, snapshot, maker.next_file)
+            else:
+                _install_catalog(snapshot, maker)
+        except BaseException:
+            with suppress(OSError, EngineError):
+                _clear_up(folder, names_before)
+            raise
+        with suppress(OSError):
+            sweep(folder, snapshot.file_names)
+        del snapshot  # Windows cannot rename a directory that holds a mapped file.
 
 
-def _build_inside(folder: Path, source: Source, definition: Definition, options: BuildOptions) -> None:
-    old = _readable_commit(folder)
-    names_before = set(os.listdir(folder))
+def _clear_the_way(folder: Path, fitted: bool) -> tuple[int, int, bool]:
+    """The new commit's number, its first file's, and whether there is a sound catalog to commit to."""
+    old = _changeable_commit(folder)
+    is_as_fitted = old is not None and (old.snapshot.layout or {}).get(_FITTED) == old.summary.generation
+    if fitted and not is_as_fitted and _holds_index(folder):
+        raise FileExistsError(
+            f"The index at {folder} is not as an estimator's fit left it, so fit does not replace it. "
+            "Choose another path, or remove that index."
+        )
     if old is not None:
         sweep(folder, old.snapshot.file_names)
-    elif SCRATCH in names_before:
+    else:
         files.remove(folder / SCRATCH)
     generation = 1 + max(old.summary.generation if old else 0, entries.read_note(folder) or 0)
-    maker = FileMaker(folder, max(unused_number(folder), old.manifest.next_file if old else 0), options)
-    try:
-        intake = Intake(Snapshot(folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
-        part, definition = maker.write_part(intake.definition, intake.rows())
-        snapshot = Snapshot(
-            folder, definition, (part,) if part else (), Pending(definition), generation, intake.next_id
-        )
-        if old is None:
-            _install_catalog(snapshot, maker)
-        else:
-            files.sync_directory(folder)
-            commits.rewrite_catalog(Database.of(folder), snapshot, maker.next_file)
-    except BaseException:
-        with suppress(OSError, EngineError):
-            _clear_up(folder, names_before)
-        raise
-    with suppress(OSError):
-        sweep(folder, snapshot.file_names)
+    return generation, max(unused_number(folder), old.manifest.next_file if old else 0), old is not None
 
 
-def _readable_commit(folder: Path) -> Commit | None:
+def _write_files(maker: FileMaker, source: Source, definition: Definition, generation: int) -> Snapshot:
+    intake = Intake(Snapshot(maker.folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
+    part, definition = maker.write_part(intake.definition, intake.rows())
+    stored = (part,) if part else ()
+    return Snapshot(maker.folder, definition, stored, Pending(definition), generation, intake.next_id)
+
+
+def _changeable_commit(folder: Path) -> Commit | None:
     try:
-        return commits.read_commit(folder)
+        commit = commits.read_commit(folder)
+        lmdb_file.check(folder / CATALOG)
     except (CorruptIndexError, FormatVersionError):
         return None
+    return commit
 
 
 def _install_catalog(snapshot: Snapshot, maker: FileMaker) -> None:
@@ -120,7 +147,10 @@ def _install_catalog(snapshot: Snapshot, maker: FileMaker) -> None:
     with files.OutputFile(space / NOTE) as note:
         note.write(entries.encode_note(snapshot.generation))
         note.sync()
+    for name in (CATALOG, NOTE):
+        keep_private(folder, space / name)
     # The lock file describes the catalog that it was made for.
+    Database.of(folder).close()
     files.remove(folder / CATALOG_LOCK)
     if not (folder / CATALOG).exists():
         files.rename(space / NOTE, folder / NOTE)
@@ -134,7 +164,7 @@ def _install_catalog(snapshot: Snapshot, maker: FileMaker) -> None:
 
 def _clear_up(folder: Path, names_before: set[str]) -> None:
     """After a failure, remove what the index that is now there does not need."""
-    commit = _readable_commit(folder)
+    commit = _changeable_commit(folder)
     if commit is None:
         for name in PERMANENT.difference(names_before):
             files.remove(folder / name)

@@ -18,7 +18,6 @@ from engine.catalog.database import Database
 from engine.catalog.export import Rows, rows_to_merge
 from engine.catalog.folder import sweep
 from engine.catalog.intake import Intake, Mode, require_distinct
-from engine.catalog.locking import WriterLock
 from engine.catalog.manifest import NO_IDS, PENDING, Batch, Change, Definition
 from engine.catalog.part import Part, StoredPart
 from engine.catalog.pending import Pending
@@ -29,6 +28,7 @@ from engine.segment import BuildOptions
 from engine.settings import Settings
 from engine.sketch.extent import Extent
 from engine.system import files
+from engine.system.locks import WriterLock
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -39,12 +39,12 @@ if TYPE_CHECKING:
 class Draft:
     """Belongs to one thread, which holds the writer's lock. Each operation runs inside `savepoint`."""
 
-    def __init__(self, base: Commit, options: BuildOptions, lock: WriterLock) -> None:
+    def __init__(self, base: Commit, first_file: int, options: BuildOptions, lock: WriterLock) -> None:
         self.thread = threading.get_ident()
         self.lock = lock
         self.snapshot = base.snapshot
-        self.maker = FileMaker(base.snapshot.folder, base.manifest.next_file, options)
-        self._base = base
+        self.maker = FileMaker(base.snapshot.folder, first_file, options)
+        self._base, self._first_file = base, first_file
         self._changes: list[Change] | None = []
         """What leads from the base to the snapshot, or None if the catalog is to be written afresh."""
         self._savepoints: list[Snapshot] = []
@@ -53,7 +53,7 @@ class Draft:
     @property
     def made_files(self) -> bool:
         """Whether there may be anything to sync or sweep."""
-        return self.maker.next_file != self._base.manifest.next_file
+        return self.maker.next_file != self._first_file
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -143,7 +143,11 @@ class Draft:
             self._merge(snapshot.parts)
 
     def commit(self, database: Database) -> Commit:
-        """Make the snapshot durable and visible."""
+        """Make the snapshot durable and visible, and let go of the files that it has replaced."""
+        self._base = self._commit(database)
+        return self._base
+
+    def _commit(self, database: Database) -> Commit:
         base, snapshot, changes = self._base, self.snapshot, self._changes
         if snapshot is base.snapshot:
             return base

@@ -16,7 +16,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.catalog.folder import CATALOG, NOTE, SPARE
+from engine.catalog.folder import CATALOG, NOTE, SPARE, keep_private
 from engine.catalog.manifest import Change, Manifest, Summary, seal, unseal
 from engine.errors import CorruptIndexError, FormatVersionError
 from engine.settings import FORMAT_VERSION
@@ -96,7 +96,10 @@ def encode_note(generation: int) -> bytes:
 def write_note(folder: Path, generation: int) -> None:
     """Follows a commit, which is durable already and must not be reported as failed."""
     with suppress(OSError):
-        files.overwrite(f"{folder}/{NOTE}", encode_note(generation))
+        try:
+            files.overwrite(f"{folder}/{NOTE}", encode_note(generation))
+        except FileNotFoundError:
+            _write_anew(folder, NOTE, encode_note(generation))
 
 
 def read_note(folder: Path) -> int | None:
@@ -109,9 +112,14 @@ def write_spare(folder: Path, entries: Entries) -> None:
     """Copy a whole catalog, unsynced, for salvage. Follows a commit, which stands even if this fails."""
     payload = b"".join(_LENGTHS.pack(len(key), len(value)) + key + value for key, value in entries.items())
     with suppress(OSError):
-        files.remove(folder / SPARE)
-        with files.OutputFile(folder / SPARE) as output:
-            output.write(seal(payload))
+        _write_anew(folder, SPARE, seal(payload))
+
+
+def _write_anew(folder: Path, name: str, data: bytes) -> None:
+    files.remove(folder / name)
+    with files.OutputFile(folder / name) as output:
+        keep_private(folder, output.path)
+        output.write(data)
 
 
 def read_spare(folder: Path) -> Entries:

@@ -14,7 +14,7 @@ from engine.catalog import masks
 from engine.catalog.manifest import Definition
 from engine.catalog.part import OnDamage, Part, StoredPart
 from engine.catalog.pending import Pending
-from engine.errors import CorruptIndexError
+from engine.errors import CorruptIndexError, reading_index
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -46,13 +46,14 @@ def live_chunks(
     """The live rows, each with its own columns. There is at least one chunk, which shows the schema."""
     count = 0
     parts: list[Part] = [*stored, *[pending] * bool(pending.rows)]
-    for part in parts:
-        pieces: Iterator[Rows] = (Rows(*piece) for piece in _live_vectors(part, on_damage))
-        if definition.schema:
-            pieces = _with_columns(definition, part, pieces, on_damage)
-        for rows in pieces:
-            yield _chunk(definition, rows, count)
-            count += len(rows.ids)
+    with reading_index(None):
+        for part in parts:
+            pieces: Iterator[Rows] = (Rows(*piece) for piece in _live_vectors(part, on_damage))
+            if definition.schema:
+                pieces = _with_columns(definition, part, pieces, on_damage)
+            for rows in pieces:
+                yield _chunk(definition, rows, count)
+                count += len(rows.ids)
     if not count:
         settings = definition.settings
         yield _chunk(

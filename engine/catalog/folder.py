@@ -1,12 +1,15 @@
 """The names in an index's directory. No other module spells them."""
 
+import hashlib
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from engine.errors import NotAnIndexError
 from engine.system import files
+from engine.system.locks import LOCK_FILE
 
 CATALOG = "catalog.mdb"
 CATALOG_LOCK = "catalog.mdb-lock"
@@ -15,9 +18,10 @@ SPARE = "catalog.spare"
 SHARDS = "shards.json"
 """In place of a catalog, in a directory of indexes that `engine.distributed` has built."""
 SCRATCH = "nearpage-scratch"
-PERMANENT = frozenset({CATALOG, CATALOG_LOCK, NOTE, SPARE})
+PERMANENT = frozenset({CATALOG, CATALOG_LOCK, NOTE, SPARE, LOCK_FILE})
 
 _NUMBERED = re.compile(r"([0-9]{6,})\.(segment|table|deleted)")
+_MOST_NAME_BYTES = 255
 
 
 def numbered(number: int, kind: str) -> str:
@@ -31,20 +35,31 @@ def is_ours(name: str) -> bool:
 
 
 def unused_number(folder: Path) -> int:
-    """A number above those of all files in the directory."""
-    return 1 + max(
-        (int(found[1]) for found in map(_NUMBERED.fullmatch, os.listdir(folder)) if found), default=0
-    )
+    """A number above those of all files in the directory, and of all that is left in scratch space."""
+    numbers = [found[1] for found in map(_NUMBERED.fullmatch, os.listdir(folder)) if found]
+    if has_scratch(folder):
+        numbers += filter(str.isdecimal, os.listdir(folder / SCRATCH))
+    return 1 + max(map(int, numbers), default=0)
 
 
-def staging(path: Path) -> Path:
-    """Where an index is built when its path does not exist yet."""
-    return path.with_name(f".{path.name}.nearpage-new")
+def beside(path: Path, purpose: str) -> Path:
+    """A hidden name for use while an index is built, when its path does not exist yet."""
+    name = f".{path.name}.nearpage-{purpose}"
+    if len(os.fsencode(name)) > _MOST_NAME_BYTES:
+        name = f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()}.nearpage-{purpose}"
+    return path.with_name(name)
+
+
+def keep_private(folder: Path, new: Path) -> None:
+    """Give something new the permissions of the index's catalog, or of its spare if the catalog is lost."""
+    for name in (CATALOG, SHARDS, SPARE):
+        if (folder / name).exists() and folder / name != new:
+            return files.copy_access(folder / name, new)
 
 
 def require_index(path: Path) -> None:
     """Raise unless the path is a directory with a catalog."""
-    if (path / CATALOG).is_file():
+    if files.is_file(path / CATALOG):
         return
     if not path.exists():
         raise FileNotFoundError(f"There is no index at {path}: the path does not exist.")
@@ -57,7 +72,7 @@ def require_index(path: Path) -> None:
 
 def has_scratch(folder: Path) -> bool:
     """True from before a write makes its first file until all of its litter is gone."""
-    return os.access(f"{folder}/{SCRATCH}", os.F_OK)
+    return files.exists(f"{folder}/{SCRATCH}")
 
 
 def fingerprint(folder: Path) -> tuple[int, int] | None:
@@ -72,9 +87,15 @@ def fingerprint(folder: Path) -> tuple[int, int] | None:
         return None
 
 
-def sweep(folder: Path, keep: Collection[str]) -> None:
-    """Remove scratch space and every numbered file but `keep`. Needs the writer's lock."""
-    litter = [name for name in os.listdir(folder) if name not in keep and name not in PERMANENT]
+def sweep(folder: Path, keep: Collection[str]) -> bool:
+    """Remove scratch space and every numbered file but `keep`. Needs the writer's lock.
+
+    False if something had to be left for later, as on Windows a file that a reader has mapped.
+    """
+    litter = {name for name in os.listdir(folder) if is_ours(name)}.difference(keep, PERMANENT)
     # Scratch sorts last. While it is there, a directory without a catalog is known for an unfinished build.
-    for name in sorted(filter(is_ours, litter)):
-        files.remove(folder / name)
+    for name in sorted(litter):
+        with suppress(PermissionError):
+            files.remove(folder / name)
+            litter.remove(name)
+    return not litter

@@ -1,15 +1,15 @@
 """Room for a build, ordinary or sharded. A new path appears whole or not at all."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.catalog.folder import staging
-from engine.catalog.locking import WriterLock
+from engine.catalog.folder import beside
 from engine.errors import IndexBusyError
 from engine.system import files
+from engine.system.locks import LOCK_FILE, WriterLock
 
 
 class FolderKind(NamedTuple):
@@ -18,10 +18,12 @@ class FolderKind(NamedTuple):
     noun: str
     is_ours: Callable[[str], bool]
     """Whether a build could have put this name there."""
-    holds_index: Callable[[Collection[str]], bool]
-    """Whether these names are more than an unfinished build leaves."""
+    holds_index: Callable[[Path], bool]
+    """Whether a directory holds more than an unfinished build leaves."""
     remove: Callable[[Path], None]
     """Removes something that a killed build left."""
+    across_machines: bool = False
+    """Whether builds on other machines must be held off too."""
 
 
 @contextmanager
@@ -36,10 +38,10 @@ def publishing(path: Path, kind: FolderKind, overwrite: bool, timeout: float) ->
             yield folder
         return
     _require_room(path, kind, overwrite)
-    with WriterLock(path, timeout):
+    with WriterLock(path, timeout, across_machines=kind.across_machines):
         _require_room(path, kind, overwrite)
-        with suppress(OSError, IndexBusyError), WriterLock(staging(path), 0):
-            files.remove(staging(path))
+        with suppress(OSError, IndexBusyError), _staging_lock(path, kind, 0):
+            files.remove(beside(path, "new"))
         yield path
 
 
@@ -48,16 +50,21 @@ def _require_room(path: Path, kind: FolderKind, overwrite: bool) -> None:
         raise FileExistsError(
             f"{path} is a file, and is never overwritten. Choose another path for the index."
         )
-    names = os.listdir(path)
-    if foreign := sorted(name for name in names if not kind.is_ours(name)):
+    if foreign := sorted(name for name in os.listdir(path) if name != LOCK_FILE and not kind.is_ours(name)):
         raise FileExistsError(
             f"{path} holds {foreign[0]!r}, which is no part of {kind.noun}, so it is never overwritten. "
             "Choose another path, or move that away."
         )
-    if kind.holds_index(names) and not overwrite:
+    if not overwrite and kind.holds_index(path):
         raise FileExistsError(
             f"There is {kind.noun} at {path} already. Ask to overwrite it, or choose another path."
         )
+
+
+def _staging_lock(path: Path, kind: FolderKind, timeout: float) -> WriterLock:
+    # Its file lies outside, since Windows cannot rename a directory that holds an open file.
+    folder, file = beside(path, "new"), beside(path, "lock")
+    return WriterLock(folder, timeout, across_machines=kind.across_machines, file=file)
 
 
 @contextmanager
@@ -66,11 +73,11 @@ def _staged(path: Path, kind: FolderKind, timeout: float) -> Iterator[Path]:
         raise FileNotFoundError(
             f"Cannot build {path}: the directory {path.parent} does not exist. Create it first."
         )
-    folder = staging(path)
+    folder = beside(path, "new")
     with suppress(FileExistsError):
         files.make_directory(folder)
     try:
-        with WriterLock(folder, timeout) as lock:
+        with _staging_lock(path, kind, timeout) as lock:
             lock.require_in_place()
             published = False
             try:

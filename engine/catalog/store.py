@@ -16,16 +16,16 @@ from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.commits import Commit, is_latest, read_commit
 from engine.catalog.database import Database
 from engine.catalog.draft import Draft
-from engine.catalog.folder import fingerprint, has_scratch, require_index, sweep
+from engine.catalog.folder import fingerprint, has_scratch, require_index, sweep, unused_number
 from engine.catalog.intake import Mode
-from engine.catalog.locking import WriterLock
 from engine.catalog.manifest import Summary
 from engine.catalog.part import OnDamage
 from engine.catalog.snapshot import Snapshot
 from engine.errors import ClosedIndexError, EngineError, InvalidInputError, ReadOnlyIndexError
 from engine.progress import OnProgress
 from engine.segment import BuildOptions
-from engine.system import process
+from engine.system import files, process
+from engine.system.locks import WriterLock
 
 if TYPE_CHECKING:
     from engine.formats import Source
@@ -71,13 +71,15 @@ class Store:
         self._timeout = timeout
         self._on_damage = on_damage
         self._commit: Commit | None = read_commit(self.path, None, on_damage)
-        if writable and not os.access(self.path, os.W_OK):
+        if writable and not files.can_write(self.path):
             raise PermissionError(f"{self.path} is read-only. Open it without writable=True.")
         self._commit_lock = threading.Lock()
         """Keeps a slow refresh from replacing a later commit, or reopening a closed handle."""
         self._draft: Draft | None = None
         self._database: Database | None = None
         self._swept_at: Summary | None = None
+        """The commit that this handle last left without litter."""
+        self._has_litter = False
         self._seen: tuple[int, int] | None = None
         _stores.add(self)
 
@@ -99,7 +101,12 @@ class Store:
     def close(self) -> None:
         """Let go of the files. A transaction that is still open will not commit."""
         with self._commit_lock:
-            self._commit = self._database = None
+            database, self._commit, self._database = self._database, None, None
+        if database is not None:
+            database.close()
+        if self._has_litter:
+            with suppress(OSError, EngineError), WriterLock(self.path, 0) as lock:
+                self._recover(lock)
 
     def add(self, source: Source) -> IntArray:
         """Add rows whose ids and keys are new, and return their ids."""
@@ -116,13 +123,12 @@ class Store:
         if (ids is not None) + (keys is not None) + (where is not None) != 1:
             raise InvalidInputError("delete takes exactly one of ids, keys= and where=.")
         with self._drafting() as draft:
-            snapshot = draft.snapshot
             if where is not None:
-                return draft.delete_selected(snapshot.select(where))
+                return draft.delete_selected(draft.snapshot.select(where))
             if keys is None:
                 return draft.delete(as_ids(ids))
             keys = as_keys(keys)
-            return draft.delete(snapshot.find_keys(keys)) if snapshot.rows else 0
+            return draft.delete(draft.snapshot.find_keys(keys)) if draft.snapshot.rows else 0
 
     def compact(self, progress: OnProgress | None = None) -> None:
         """Rewrite the index as one segment, without its deleted rows."""
@@ -152,11 +158,7 @@ class Store:
                 yield draft
             return
         with WriterLock(self.path, self._timeout) as lock:
-            database, base = self._catch_up()
-            # With no commit since our last, litter can only come from a write that began with scratch space.
-            if base.summary is not self._swept_at or has_scratch(self.path):
-                sweep(self.path, base.snapshot.file_names)
-            draft = Draft(base, self._options, lock)
+            database, draft = self._begin(lock)
             try:
                 self._draft = draft
                 with draft.savepoint():
@@ -164,13 +166,23 @@ class Store:
                 if not lock.held:
                     raise EngineError("A transaction cannot be committed by a process forked inside it.")
                 lock.require_in_place()
-                self._publish(draft, database, base)
+                self._publish(draft, database)
             except BaseException:
                 if lock.held:
                     self._recover(lock)
                 raise
             finally:
                 self._draft = None
+
+    def _begin(self, lock: WriterLock) -> tuple[Database, Draft]:
+        database, base = self._catch_up()
+        first_file = base.manifest.next_file
+        # With no commit since our last, litter can only come from a write that began with scratch space.
+        if base.summary is not self._swept_at or has_scratch(self.path):
+            self._sweep(base)
+            if self._has_litter:
+                first_file = max(first_file, unused_number(self.path))
+        return database, Draft(base, first_file, self._options, lock)
 
     def _catch_up(self) -> tuple[Database, Commit]:
         """The latest commit, for the holder of the writer's lock."""
@@ -184,24 +196,29 @@ class Store:
         self._database, self._seen = database, seen
         return database, commit
 
-    def _publish(self, draft: Draft, database: Database, base: Commit) -> None:
+    def _publish(self, draft: Draft, database: Database) -> None:
         with self._commit_lock:
             if self._commit is None:
                 raise self._closed()
+            manifest = self._commit.manifest
             commit = self._commit = draft.commit(database)
-        if draft.made_files or commit.manifest is not base.manifest:
-            try:
-                sweep(self.path, commit.snapshot.file_names)
-            except OSError:
-                return  # The commit stands, and the next write tries again.
-        self._swept_at = commit.summary
+        if draft.made_files or commit.manifest is not manifest:
+            with suppress(OSError):  # The commit stands, and the next write tries again.
+                self._sweep(commit)
+        elif not self._has_litter:
+            self._swept_at = commit.summary
+
+    def _sweep(self, latest: Commit) -> None:
+        self._swept_at = None
+        self._has_litter = not sweep(self.path, latest.snapshot.file_names)
+        if not self._has_litter:
+            self._swept_at = latest.summary
 
     def _recover(self, lock: WriterLock) -> None:
         """A commit that raised may have taken effect, so only the catalog can say which files are litter."""
         with suppress(OSError, EngineError):
             lock.require_in_place()
-            commit = read_commit(self.path) if self._commit is None else self._catch_up()[1]
-            sweep(self.path, commit.snapshot.file_names)
+            self._sweep(read_commit(self.path) if self._commit is None else self._catch_up()[1])
 
     def _refresh(self) -> Commit:
         with self._commit_lock:

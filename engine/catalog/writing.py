@@ -14,7 +14,7 @@ from engine.arrays import IntArray
 from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.catalog import masks
 from engine.catalog.export import Rows
-from engine.catalog.folder import SCRATCH, numbered
+from engine.catalog.folder import SCRATCH, keep_private, numbered
 from engine.catalog.manifest import Definition, FileEntry, SegmentEntry
 from engine.catalog.masks import Mask
 from engine.catalog.opening import open_part
@@ -42,6 +42,7 @@ class FileMaker:
         scratch = self.folder / SCRATCH
         if not scratch.exists():
             files.make_directory(scratch)
+            keep_private(self.folder, scratch)
         files.make_directory(scratch / str(number))
         return number, scratch / str(number)
 
@@ -83,6 +84,7 @@ class FileMaker:
 
     def _publish(self, path: Path, checksum: int) -> FileEntry:
         entry = FileEntry(path.name, path.stat().st_size, checksum)
+        keep_private(self.folder, path)
         files.rename(path, self.folder / path.name)
         return entry
 

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.catalog.folder import SHARDS
+from engine.catalog.folder import SHARDS, keep_private
 from engine.catalog.publishing import FolderKind, publishing
 from engine.errors import CorruptIndexError, EngineError, FormatVersionError, NotAnIndexError
 from engine.system import files
@@ -34,11 +34,23 @@ MOST_SHARDS = 10_000
 _VERSION = 1
 _BUILD = re.compile(r"build-[0-9a-f]{16}")
 _LOCK_SECONDS = 10.0
+_SCRATCH = "scratch"
+
+
+def _holds_index(folder: Path) -> bool:
+    """Even with its manifest lost. An unfinished build holds scratch space or a manifest."""
+    builds = (set(os.listdir(folder / name)) for name in filter(_BUILD.fullmatch, os.listdir(folder)))
+    return is_sharded(folder) or any(
+        _shard_name(0) in names and not names & {_SCRATCH, MANIFEST} for names in builds
+    )
+
+
 _SHARDED = FolderKind(
     "a sharded index",
     is_ours=lambda name: name == MANIFEST or _BUILD.fullmatch(name) is not None,
-    holds_index=lambda names: MANIFEST in names,
+    holds_index=_holds_index,
     remove=lambda path: _discard(path, path.parent),
+    across_machines=True,
 )
 
 
@@ -65,7 +77,7 @@ class Shard:
 
 def is_sharded(path: str | os.PathLike[str]) -> bool:
     """Whether the path is a sharded index, sound or not."""
-    return os.path.isfile(os.path.join(path, MANIFEST))
+    return files.is_file(Path(path, MANIFEST))
 
 
 def shard_paths(path: str | os.PathLike[str]) -> list[Path]:
@@ -123,20 +135,23 @@ class NewBuild:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._build = folder / _new_build_name()
-        self.scratch = self._build / "scratch"
+        self.scratch = self._build / _SCRATCH
         files.make_directory(self._build)
+        keep_private(folder, self._build)
         files.make_directory(self.scratch)
 
     def commit(self, shards: Sequence[Shard]) -> None:
         """Move the shards out of scratch space, and make the manifest name them."""
         for number, shard in enumerate(shards):
             files.rename(shard.path, self._build / _shard_name(number))
-        _discard(self.scratch, self._folder)
         states = [[shard.rows, shard.generation] for shard in shards]
         fields = {"version": _VERSION, "build": self._build.name, "shards": states}
         with files.OutputFile(self._build / MANIFEST) as file:
             file.write(json.dumps(fields | {"checksum": _checksum(fields)}).encode())
             file.sync()
+        _discard(self.scratch, self._folder)
+        for path in self._build.rglob("*") if is_sharded(self._folder) else ():
+            keep_private(self._folder, path)
         files.sync_directory(self._build)
         files.sync_directory(self._folder)
         files.rename(self._build / MANIFEST, self._folder / MANIFEST)
@@ -176,7 +191,7 @@ def _current_build(folder: Path) -> Path | None:
 def _sweep(folder: Path) -> None:
     """Remove every build but the current one. If the manifest cannot tell which that is, all stay."""
     current = _current_build(folder)
-    if current is not None or not is_sharded(folder):
+    if current is not None or not _holds_index(folder):
         for name in filter(_BUILD.fullmatch, os.listdir(folder)):
             if folder / name != current:
                 _discard(folder / name, folder)
@@ -186,6 +201,8 @@ def _discard(path: Path, folder: Path) -> None:
     """Rename before removing: a running task cannot be stopped, but fails once its paths are gone."""
     if path.exists():
         litter = folder / _new_build_name()
-        files.rename(path, litter)
-        with suppress(OSError):  # the next build sweeps it
+        # Windows allows neither while a worker holds the files. The next build sweeps them.
+        with suppress(PermissionError):
+            files.rename(path, litter)
+        with suppress(OSError):
             files.remove(litter)

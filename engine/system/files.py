@@ -9,12 +9,19 @@ import shutil
 import stat
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
+
+# On Windows a file cannot be replaced while it is open, nor opened while it is being removed.
+_PATIENCE_SECONDS, _RETRY_SECONDS = 1.0 if sys.platform == "win32" else 0.0, 0.005
 
 if sys.platform == "win32":
     _WRITING = os.O_WRONLY | os.O_CREAT | os.O_BINARY
@@ -92,12 +99,50 @@ def _as_bytes(data: Any) -> memoryview:
 
 
 def overwrite(path: Path | str, data: bytes) -> None:
-    """Put a few bytes at the start of a file, creating it if need be, without syncing."""
-    descriptor = os.open(path, _WRITING, 0o666)
+    """Put a few bytes at the start of a file that exists, without syncing."""
+    descriptor = os.open(path, _WRITING & ~os.O_CREAT)
     try:
         _write_at(descriptor, memoryview(data), 0)
     finally:
         os.close(descriptor)
+
+
+def reserve(path: Path, size: int) -> None:
+    """Create a file if need be, and where the system can, give its first bytes room on disk. None changes."""
+    descriptor = os.open(path, _WRITING, 0o666)
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        os.close(descriptor)
+
+
+def patiently(call: Callable[..., T], *arguments: Any) -> T:
+    """Make a call that Windows refuses during another process's brief use of the file."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return call(*arguments)
+        time.sleep(_RETRY_SECONDS)
+    return call(*arguments)
+
+
+def os_error(code: int, message: str, path: Path) -> OSError:
+    """The error for a C library's code, which is the system's own if it is above 0."""
+    if code > 0 and sys.platform == "win32":
+        return OSError(0, message, str(path), code)
+    return OSError(code if code > 0 else errno.EIO, message, str(path))
+
+
+def is_file(path: Path) -> bool:
+    """Unlike `os.path.isfile`, this raises if it cannot tell, as for lack of permission."""
+    try:
+        return stat.S_ISREG(os.stat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def sync(descriptor: int) -> None:
@@ -113,15 +158,20 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def exists(path: str) -> bool:
+    """Quicker than `os.path.exists` where the answer is no."""
+    return os.access(path, os.F_OK)
+
+
 def can_write(path: Path) -> bool:
     """Whether this process may change a file, or the names in a folder."""
     return os.access(path, os.W_OK)
 
 
 def copy_access(model: Path, path: Path) -> None:
-    """Give a new file or folder to those who may use the file `model`, if it exists, and to no others."""
-    if sys.platform == "win32" or not model.exists():
-        return  # On Windows a new file inherits from its folder.
+    """Give a new file or folder to those who may use the file `model`, and to no others."""
+    if sys.platform == "win32":
+        return  # There a new file inherits from its folder.
     wanted, actual = model.stat(), path.stat()
     mode = wanted.st_mode & 0o666
     if stat.S_ISDIR(actual.st_mode):
@@ -140,7 +190,7 @@ def copy_access(model: Path, path: Path) -> None:
 
 def rename(source: Path, target: Path) -> None:
     """Give a file or folder a new name, atomically. It is durable after `sync_directory`."""
-    os.replace(source, target)
+    patiently(os.replace, source, target)
 
 
 def sync_directory(path: Path) -> None:
@@ -160,7 +210,10 @@ def make_directory(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Remove a file, or a folder with all that it holds. A missing one is no error."""
+    """Remove a file, or a folder with all that it holds. A missing one is no error.
+
+    Windows raises `PermissionError` while any process has a file open or mapped.
+    """
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

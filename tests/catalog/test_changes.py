@@ -173,7 +173,7 @@ def test_replacing_one_row_for_ever_neither_grows_the_catalog_nor_makes_segments
 
 
 def test_a_small_commit_writes_only_the_catalog(line, path):
-    files = sorted(path.iterdir())
+    files = sorted({*path.iterdir(), path / "catalog.mdb-lock"})
     line.add([[0.5]], keys=["a"])
     line.upsert([[0.5]], keys=["k1"])
     line.delete([2])

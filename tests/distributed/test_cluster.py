@@ -13,7 +13,7 @@ import pytest
 
 import engine
 from engine import distributed
-from engine.catalog.folder import staging
+from engine.catalog.folder import beside
 from engine.distributed import repeats, shards
 from engine.distributed.folder import MANIFEST, read_manifest
 from engine.formats import UnusedColumnsWarning
@@ -295,7 +295,7 @@ def test_overwrite_is_atomic(client, tmp_path, npy, monkeypatch):
 
 def test_the_next_build_removes_what_a_killed_one_left(client, tmp_path, npy):
     path = tmp_path / "many"
-    for folder in (staging(path), path):
+    for folder in (beside(path, "new"), path):
         litter = folder / f"build-{'0' * 16}"
         (litter / "scratch").mkdir(parents=True)
         distributed.build(path, npy, client=client, overwrite=True).close()
