@@ -1,7 +1,7 @@
 """Tables in text files, as typed Arrow columns. Importing this package imports pyarrow.
 
 One invariant: every line is accounted for, as (part of) a row, the header, a blank, a comment or a reported
-title. `lines` numbers the lines, `dialect` says where the table starts, and Arrow parses the rows: it must
+title. `lines` numbers the lines, `header` says where the table starts, and Arrow parses the rows: it must
 find exactly as many as were handed to it. Where two readings are plausible, the file is refused.
 """
 

@@ -2,10 +2,9 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +12,8 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from engine.formats.text import cells
-from engine.formats.text.dialect import Dialect
-from engine.formats.text.lines import BOM, Records, TextTable
+from engine.formats.text.dialect import Sniffed
+from engine.formats.text.lines import BOM, Records
 from engine.formats.text.quoting import BLANKS, StrayQuoteError, Syntax, is_comment, unquoted
 
 _TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
@@ -23,47 +22,26 @@ _SHARE_BYTES = 1 << 20
 _QUOTE_ADVICE = "If quotes are part of the text, set quote='none' (--quote)"
 
 
-class Delimited(TextTable):
-    """A table whose `types` are guesses from its first lines. `read` gives whichever types are asked for.
-
-    A first row that has all of `known_names` is the header. None leaves an option to be worked out.
-    """
-
-    def __init__(
-        self,
-        file: str,
-        compression: str | None,
-        header: bool | None = None,
-        separator: str | None = None,
-        decimal: str | None = None,
-        quote: str | None = None,
-        skip: int | None = None,
-        known_names: Collection[str] = (),
-    ) -> None:
-        super().__init__(file, compression)
-        self.dialect = dialect = Dialect(self, header, separator, decimal, quote, skip, known_names)
-        self.types, self.named = dialect.types, dialect.names is not None
-        self.names = dialect.names or [str(number + 1) for number in range(len(self.types))]
-        self.notes = [f"{file}: {note}" for note in dialect.notes]
-        self.key_column = 0 if dialect.is_vocabulary else None
+class Delimited(Sniffed):
+    """Gives each column in whichever type is asked for: null, int64, float64, a list of those, or string."""
 
     @cached_property
     def _quotes_enclose(self) -> bool:
         """CSV has quoting. Other files may not, and one stray quote anywhere shows that."""
-        syntax = self.dialect.syntax
-        if syntax.quoted and not (self.dialect.surely_quoted or syntax.separator in ",;"):
+        syntax = self._syntax
+        if syntax.quoted and not (self._surely_quoted or syntax.separator in ",;"):
             try:
-                for _ in self.blocks(self.dialect.start, syntax.join):
+                for _ in self.blocks(self._start, syntax.join):
                     pass
             except StrayQuoteError:
                 return False
         return syntax.quoted
 
-    def _syntax(self, block: Records) -> Syntax:
-        return self.dialect.syntax._replace(quoted=b'"' in block.data and self._quotes_enclose)
+    def _syntax_of(self, block: Records) -> Syntax:
+        return self._syntax._replace(quoted=b'"' in block.data and self._quotes_enclose)
 
     def _join(self, lines: Records, more: bool) -> Records:
-        syntax = self._syntax(lines)
+        syntax = self._syntax_of(lines)
         if not syntax.quoted:
             return lines
         try:
@@ -72,7 +50,7 @@ class Delimited(TextTable):
             complaint = f"has a quote that does not close its cell. {_QUOTE_ADVICE}; otherwise correct it."
             raise self.refusal(error.args[0], complaint) from None
         starts = lines.offsets.searchsorted(block.offsets)
-        for record in () if self.dialect.surely_quoted else np.flatnonzero(np.diff(starts) > 1):
+        for record in () if self._surely_quoted else np.flatnonzero(np.diff(starts) > 1):
             first, last = starts[record], starts[record + 1] - 1
             if self._is_row(lines.text(last)) and self._is_row(lines.text(first)):
                 raise self.refusal(
@@ -84,7 +62,7 @@ class Delimited(TextTable):
 
     def _is_row(self, line: str) -> bool:
         """Whether a line would be a row if its quotes were text."""
-        found = self.dialect.syntax._replace(quoted=False).split(line)
+        found = self._syntax._replace(quoted=False).split(line)
         return len(found) == len(self.types) > 1 and all(
             kind == pa.string() or cells.is_numeric(cell) or cell in cells.GAPS
             for cell, kind in zip(map(str.strip, found), self.types, strict=True)
@@ -92,29 +70,29 @@ class Delimited(TextTable):
 
     def _records(self) -> Iterator[Records]:
         """All but blank lines, and empty rows at the end."""
-        separator, waiting = self.dialect.syntax.separator, []
-        for block in self.blocks(self.dialect.start, self._join):
+        separator, waiting = self._syntax.separator, []
+        for block in self.blocks(self._start, self._join):
             block = block.only(~block.made_of(" " if separator == "\t" else " \t"))
             end = count = len(block.lines)
             if count and not block.text(count - 1).strip(f' \t"{separator}'):
                 empty = block.made_of(f" \t{separator}")
                 for record in np.flatnonzero(block.made_of(f' \t"{separator}') & ~empty).tolist():
-                    written = self._syntax(block).split(block.text(record))
+                    written = self._syntax_of(block).split(block.text(record))
                     empty[record] = all(cell.strip() in ("", '""') for cell in written)
                 end = np.flatnonzero(~empty).max(initial=-1) + 1
             if end:
                 yield from waiting
                 waiting.clear()
-                yield self._syntax(block).tightened(block.cut(0, end))
+                yield self._syntax_of(block).tightened(block.cut(0, end))
             if end < count:
-                waiting.append(self._syntax(block).tightened(block.cut(end, count)))
+                waiting.append(self._syntax_of(block).tightened(block.cut(end, count)))
 
     def _rows(self) -> Iterator[Records]:
         return map(self._evened, self._records())
 
     def _evened(self, block: Records) -> Records:
         """The block without its comments, and with exactly the table's number of cells in each record."""
-        syntax, width = self._syntax(block), len(self.types)
+        syntax, width = self._syntax_of(block), len(self.types)
         # Separators at the end of a line may come and go.
         required = max((p + 1 for p, kind in enumerate(self.types) if kind != pa.null()), default=1)
         texts, kept = block.texts(), np.ones(len(block.lines), bool)
@@ -122,6 +100,7 @@ class Delimited(TextTable):
             found = syntax.split(text)
             if is_comment(text) and (len(found) != width or self._is_prose(text, found)):
                 kept[record] = False
+                self.note("skipped comments among the rows")
             elif len(found) != width:
                 if "".join(found[width if len(found) >= required else 0 :]).strip():
                     raise self.refusal(
@@ -130,8 +109,6 @@ class Delimited(TextTable):
                         f"the line, or set separator= (--separator).{f' {_QUOTE_ADVICE}.' * syntax.quoted}",
                     )
                 texts[record] = syntax.separator.join((found + [""] * width)[:width])
-        if not kept.all() and (note := f"{self.file}: skipped comments among the rows") not in self.notes:
-            self.notes.append(note)
         return block.rewritten(texts).only(kept)
 
     def _is_prose(self, text: str, found: list[str]) -> bool:
@@ -163,17 +140,17 @@ class Delimited(TextTable):
                 total += pc.sum(columns[summed], min_count=0).as_py()
                 last = columns[summed][-1].as_py(), block
             yield len(block.lines), columns
-        if self.dialect.stated_rows not in (None, rows):
-            complaint = f"promises {self.dialect.stated_rows:,} rows, but there are {rows:,}."
+        if self._promised not in (None, rows):
+            complaint = f"promises {self._promised:,} rows, but there are {rows:,}."
             raise self.refusal(1, f"{complaint} If the file was cut on purpose, set skip=1 (--skip).")
         if rows > 2 and last and last[0] and math.isclose(total - last[0], last[0], rel_tol=1e-3):
             block = last[1]
-            written = self._syntax(block).split(block.text(len(block.lines) - 1))
+            written = self._syntax_of(block).split(block.text(len(block.lines) - 1))
             if any(_TOTALS.fullmatch(unquoted(cell.strip())) for cell in written):
                 raise self.refusal(block.lines[-1], "is a row of totals, not data. Remove it.")
 
     def _parse(self, block: Records, types: dict[int, pa.DataType], **nulls: bool) -> dict[int, pa.Array]:
-        syntax = self._syntax(block)
+        syntax = self._syntax_of(block)
         share = max(_SHARE_BYTES, 2 * int(np.diff(block.offsets).max()))
         table = csv.read_csv(
             # Arrow drops a byte-order mark, which here is the start of a cell.
@@ -193,7 +170,7 @@ class Delimited(TextTable):
                 column_types={str(position): kind for position, kind in types.items()},
                 include_columns=list(map(str, types)),
                 null_values=list(cells.GAPS),
-                decimal_point=self.dialect.decimal,
+                decimal_point=self.decimal,
                 check_utf8=False,
                 **nulls,
             ),
@@ -204,11 +181,11 @@ class Delimited(TextTable):
         if column.type != pa.string():
             return column
         if kind != pa.string():
-            return cells.parse(column, kind, self.dialect.decimal, partial(self._place, block, position))
-        if position in self.dialect.quoted_text and pc.any(pc.is_in(column, _gap_words())).as_py():
+            return cells.parse(column, kind, self.decimal, partial(self._place, block, position))
+        if position in self._quoted_text and pc.any(pc.is_in(column, pa.array(cells.GAPS - {""}))).as_py():
             bare = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
             column = self._parse(block, {position: kind}, **bare)[position]
-        syntax = self._syntax(block)
+        syntax = self._syntax_of(block)
         if syntax.padded and not syntax.quoted:
             column = pc.utf8_trim_whitespace(column)
         if syntax.separator != BLANKS:
@@ -217,10 +194,6 @@ class Delimited(TextTable):
 
     def _place(self, block: Records, position: int, row: int) -> str:
         return f"{self.file}, line {block.lines[row]}, column {self.names[position] or position + 1!r},"
-
-
-def _gap_words() -> Any:
-    return pa.array(cells.GAPS - {""})
 
 
 def attribute_types(
@@ -238,7 +211,7 @@ def attribute_types(
         for columns in table.read([(position, pa.string()) for position in positions], 1 << 20):
             for seen, column in zip(found, columns, strict=True):
                 if "text" not in seen:
-                    seen |= cells.contents(column, table.dialect.decimal)
+                    seen |= cells.contents(column, table.decimal)
             if all("text" in seen for seen in found):
                 return [pa.string()] * len(found)
     return list(map(cells.type_holding, found))

@@ -19,7 +19,7 @@ class JsonLines(TextTable):
 
     def __init__(self, file: str, compression: str | None) -> None:
         super().__init__(file, compression)
-        self._schema, self.notes = pa.schema([]), []
+        self._schema = pa.schema([])
         for block in self._rows():
             found = pa.schema(_dates_as_text(pa.struct(self._parse(block, None).schema)))
             try:

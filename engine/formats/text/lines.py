@@ -1,7 +1,6 @@
 """A text file as blocks of numbered records. A record is a line, or several that a quoted cell joins."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -75,12 +74,23 @@ def line_offsets(data: bytes) -> np.ndarray:
     return np.append(0, ends + 1)
 
 
-@dataclass
-class TextFile:
-    """UTF-8 text, which can be read any number of times. `compression` is Arrow's name for it."""
+class TextTable:
+    """A table in UTF-8 text, which can be read any number of times. `compression` is Arrow's name for it.
 
-    file: str
-    compression: str | None
+    `notes` has what was guessed, and `key_column` is where a vocabulary has its tokens.
+    """
+
+    names: list[str]
+    types: list[pa.DataType]
+    named = True
+    key_column: int | None = None
+
+    def __init__(self, file: str, compression: str | None) -> None:
+        self.file, self._compression, self.notes = file, compression, list[str]()
+
+    def note(self, guess: str) -> None:
+        if (note := f"{self.file}: {guess}") not in self.notes:
+            self.notes.append(note)
 
     def refusal(self, line: int, complaint: str) -> InvalidInputError:
         return InvalidInputError(f"{self.file}, line {line} {complaint}")
@@ -111,7 +121,7 @@ class TextFile:
     def _pieces(self, size: int) -> Iterator[bytes]:
         """Only the last is short."""
         try:
-            with pa.input_stream(self.file, compression=self.compression) as stream:
+            with pa.input_stream(self.file, compression=self._compression) as stream:
                 while len(piece := stream.read(size)) == size:
                     yield piece
         except OSError as error:
@@ -136,16 +146,6 @@ class TextFile:
                 f"is not UTF-8 text (it has the byte 0x{block.data[place]:02x}). "
                 "Save the file as UTF-8 or, if it is a binary format, give it that format's suffix.",
             )
-
-
-class TextTable(TextFile):
-    """Columns with names and types. `notes` has what was guessed, and `key_column` a vocabulary's tokens."""
-
-    names: list[str]
-    types: list[pa.DataType]
-    notes: list[str]
-    named = True
-    key_column: int | None = None
 
     def locate(self, row: int) -> str:
         for block in self._rows():

@@ -1,0 +1,117 @@
+"""A text file's first rows, and the separator that splits them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engine.errors import InvalidInputError
+from engine.formats.text.cells import GAPS, is_numeric
+from engine.formats.text.lines import BLOCK_BYTES, TextTable
+from engine.formats.text.quoting import BLANKS, Syntax, is_comment, unquoted
+
+CONVINCING = 8
+"""Rows enough to show that a column's values are all of one kind."""
+
+_SEPARATORS = ("\t", ";", "|", ",", BLANKS)
+# Rows and characters that make a sample: the longer the rows, the fewer are needed.
+_ENOUGH = ((200, 0), (24, 1 << 15), (10, 1 << 19), (4, 1 << 21))
+_HEAD_BYTES = 1 << 18
+
+
+class Row(NamedTuple):
+    line: int
+    text: str
+    written: list[str]
+    """The cells with their quotes and padding."""
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        """The width without separators at the end."""
+        return next((n for n in range(len(self.cells), 0, -1) if self.cells[n - 1]), 0)
+
+
+class Sample:
+    """The first rows as one separator splits them. The `usual` ones have numbers, and the commonest width."""
+
+    def __init__(self, text: str, line: int, syntax: Syntax) -> None:
+        self.syntax, self.separator = syntax, syntax.separator
+        self.rows, table = list[Row](), list[Row]()
+        for match in re.finditer(syntax.record(False) if '"' in text else "[^\r\n]*(?:\r\n?|\n)", text):
+            record = match[0].rstrip("\r\n")
+            written = syntax.split(record)
+            cells = list(map(str.strip, written)) if self.separator != BLANKS else written
+            row = Row(line, record, written, list(map(unquoted, cells)) if '"' in record else cells)
+            line += len(match[0].encode().splitlines())
+            if len(cells) > 1 or record.strip(" \t\x1a"):
+                self.rows.append(row)
+            # Comments and empty rows say nothing about the table, however many there are.
+            if any(row.cells) and not is_comment(record):
+                table.append(row)
+                if any(len(table) >= rows and match.end() >= size for rows, size in _ENOUGH):
+                    break
+        self._table = table = table or self.rows
+        numeric = [row for row in table if any(map(is_numeric, row.cells))] or table
+        widths, everywhere = (Counter(len(row.cells) for row in rows[::-1]) for rows in (numeric, table))
+        self.width = max(widths, key=lambda width: (widths[width], everywhere[width]), default=0)
+        self.usual = [row for row in numeric if len(row.cells) == self.width]
+        columns = zip(*(row.cells for row in self.usual), strict=True)
+        self.numeric = [position for position, cells in enumerate(columns) if is_mostly_numeric(cells)]
+        later = [row.filled for row in self.usual[len(self.usual) // 2 :]]
+        self.filled = max(later + [position + 1 for position in self.numeric[-1:]], default=0)
+
+    def fits(self, row: Row) -> bool:
+        return len(row.cells) >= self.filled and row.filled <= self.width
+
+    def numbers(self, row: Row) -> list[str]:
+        """What a row has where the table has numbers."""
+        return [row.cells[position] for position in self.numeric if position < len(row.cells)]
+
+    def objections(self) -> tuple[bool, bool, int, int, int, bool]:
+        """To this separator, gravest first. The last two look inside the cells."""
+        uneven = [row.line for row in self._table if not self.fits(row)]
+        among_rows = sum(line > self.usual[0].line for line in uneven)
+        last = self.usual[-1].cells
+        text = sum(not (is_numeric(cell) or cell in GAPS) for cell in last) if self.numeric else 0
+        # Blanks are so common inside cells that they yield, except before a list of fractions.
+        blanks = self.separator == BLANKS and not re.match(r"-?[0-9]*\.[0-9]+,", last[-1])
+        return not self.numeric, self.filled < 2, among_rows, len(uneven), text, blanks
+
+
+def take_sample(
+    source: TextTable, separator: str | None, decimal: str | None, quoted: bool, skip: int
+) -> Sample:
+    """The first rows, split by the separator to which there is least to object."""
+    data, lines = b"", 0
+    for block in source.blocks(skip + 1, size=_HEAD_BYTES):
+        data, lines = data + block.data, lines + len(block.lines)
+        closed = lines >= _ENOUGH[1][0] and data.count(b'"') % 2 == 0
+        if closed or (lines >= _ENOUGH[-1][0] and len(data) >= BLOCK_BYTES):
+            break
+    text = data.decode()
+    tried = [separator] if separator else [each for each in _SEPARATORS if each in text]
+    samples = [Sample(text, skip + 1, Syntax(each, quoted, True)) for each in tried]
+    # With a decimal comma, 1,5 is one column.
+    samples = [each for each in samples if separator or each.width > 1 + (each.separator == decimal)]
+    samples = samples or [Sample(text, skip + 1, Syntax(";" if decimal == "," else ",", quoted, True))]
+    best, *rivals = sorted(samples, key=Sample.objections) if len(samples) > 1 else samples
+    if not any(any(row.cells) for row in best.rows):
+        raise InvalidInputError(f"{source.file} has no rows. Check that it is the right file.")
+    for rival in rivals:
+        *shape, text_cells, _ = best.objections()
+        *other_shape, _, yields = rival.objections()
+        as_good = shape == other_shape and text_cells and len(rival.numeric) >= len(best.numeric)
+        if (as_good and not yields) or best.objections() == rival.objections():
+            complaint = f"can be split at {best.separator!r} or at {rival.separator!r}."
+            raise source.refusal(best.usual[0].line, f"{complaint} Say which with separator= (--separator).")
+    return best
+
+
+def last_values(cells: Sequence[str]) -> list[str]:
+    return [cell for cell in cells if cell not in GAPS][-CONVINCING:]
+
+
+def is_mostly_numeric(cells: Sequence[str]) -> bool:
+    values = last_values(cells)
+    return 2 * sum(map(is_numeric, values)) >= len(values) > 0
