@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from engine import catalog
 from engine.index import Index
-from engine.kernels.compiler import EntryPoint
 from engine.search.audit import search_problems
 
 
@@ -29,18 +28,14 @@ def open(
         Seconds to wait for another writer before `IndexBusyError`.
     on_damage
         For salvage through `Index.chunks`: whatever cannot be read is described to it and left out.
+        Such a handle answers no query.
     """
     return Index(path, writable, memory, timeout, on_damage)
 
 
 def verify(path: str | os.PathLike[str]) -> catalog.Report:
-    """Read a whole index and check every checksum and invariant. Damage is reported, never raised."""
+    """Read a whole index and check every checksum and invariant. Damage is reported, never raised.
+
+    A lack of memory, descriptors or permission is no damage, and raises `OSError`.
+    """
     return catalog.verify(path, search_problems)
-
-
-def warmup() -> None:
-    """Compile every kernel into the cache now, so that no later call has to."""
-    import engine.attributes.excerpts  # noqa: F401  # otherwise imported on first use
-
-    for entry_point in EntryPoint.defined:
-        entry_point.compiled  # noqa: B018

@@ -223,3 +223,42 @@ def test_clones_that_share_a_path_each_keep_their_rows(tmp_path):
         fitted = list(pool.map(lambda shift: clone(model).fit(X + shift), range(8)))
     for shift, each in enumerate(fitted):
         np.testing.assert_array_equal(each.index_.get(np.arange(len(X))), X + shift)
+
+
+FOREIGN = {
+    "keys": lambda path: engine.build(path, X, keys=list(map(str, range(len(X)))), overwrite=True),
+    "a plain build": lambda path: engine.build(path, X, overwrite=True),
+    "an added row": lambda path: engine.open(path, writable=True).add(X[:1]),
+    "a compacted change": lambda path: (
+        (index := engine.open(path, writable=True)).upsert(X[:1] + 1, ids=[0]),
+        index.compact(),
+    ),
+    "damage": lambda path: (path / "catalog.mdb").write_bytes(b""),
+}
+
+
+@pytest.mark.parametrize("change", FOREIGN)
+def test_fit_replaces_only_what_a_fit_left(tmp_path, change):
+    model = ours.NearestNeighbors(path=tmp_path / "rows.idx").fit(X[:20]).fit(X)
+    FOREIGN[change](model.path)
+    before = {file: file.read_bytes() for file in model.path.iterdir()}
+    with pytest.raises(FileExistsError, match="does not replace"):
+        model.fit(X[:30])
+    assert {file: file.read_bytes() for file in model.path.iterdir()} == before
+    assert model.n_samples_fit_ == len(X)
+
+
+@pytest.mark.parametrize("metric", ["manhattan", "haversine", "hamming"])
+def test_fit_takes_a_fitted_estimator_or_tree(metric):
+    samples = np.random.default_rng(0).random((40, 2 if metric == "haversine" else 11))
+    samples = samples.round() if metric == "hamming" else samples
+    expected = neighbors.NearestNeighbors(metric=metric).fit(samples).kneighbors(samples)[0]
+    for fitted in (
+        ours.KNeighborsTransformer(metric=metric).fit(samples),
+        neighbors.NearestNeighbors(metric=metric).fit(samples),
+        neighbors.BallTree(samples),
+    ):
+        distances, _ = ours.NearestNeighbors(metric=metric).fit(fitted).kneighbors(samples)
+        np.testing.assert_allclose(distances, expected, atol=1e-12)
+    with pytest.raises(ValueError, match="not fitted"):
+        ours.NearestNeighbors().fit(ours.NearestNeighbors())

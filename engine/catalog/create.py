@@ -29,7 +29,7 @@ from engine.catalog.pending import Pending
 from engine.catalog.publishing import FolderKind, publishing
 from engine.catalog.snapshot import Snapshot
 from engine.catalog.writing import FileMaker
-from engine.errors import CorruptIndexError, EngineError, FormatVersionError
+from engine.errors import CorruptIndexError, EngineError, FormatVersionError, reading_index
 from engine.segment import BuildOptions
 from engine.settings import Settings
 from engine.system import files
@@ -132,7 +132,8 @@ def _write_files(maker: FileMaker, source: Source, definition: Definition, gener
 def _changeable_commit(folder: Path) -> Commit | None:
     try:
         commit = commits.read_commit(folder)
-        lmdb_file.check(folder / CATALOG)
+        with reading_index(folder):
+            lmdb_file.check(folder / CATALOG)
     except (CorruptIndexError, FormatVersionError):
         return None
     return commit

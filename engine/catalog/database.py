@@ -49,7 +49,7 @@ class Database:
         status = folder.stat()
         with _registry_lock:
             database = _registry.setdefault((status.st_dev, status.st_ino), Database())
-        if database._environment is not None and database._inodes != _inodes(folder):
+        if database._environment is None or database._inodes != _inodes(folder):
             database.close()
         return database
 
@@ -76,9 +76,10 @@ class Database:
         self._transact(folder, store)
 
     def close(self) -> None:
-        """Let go of the files until the next call. This needs no writer's lock."""
+        """Let go of the files until the next call, which checks them again. This needs no writer's lock."""
         with self._lock:
             self._close()
+            self._inodes = []
 
     def _transact(self, folder: Path, work: Callable[[lmdb.Environment, lmdb.Transaction], T]) -> T:
         with self._lock:

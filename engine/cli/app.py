@@ -1,23 +1,24 @@
 """The list of commands, and how a run ends."""
 
-import os
 import re
-import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
 import engine
 from engine.cli import changing, demo, inspecting, pairs, querying
 from engine.cli.terminal import say
+from engine.system import console
 
 FAILED = 1
 SIGNALLED = 128
 """Plus the signal's number, as shells report it."""
+
+# The root of the parser's errors is Click's in older releases of Typer, and Typer's own in newer ones.
+_Misuse: Any = [kind for kind in typer.BadParameter.__mro__ if hasattr(kind, "format_message")][-1]
 
 # The engine words its advice for Python.
 _ADVICE = {
@@ -62,7 +63,8 @@ def _start(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
-    with _unwinding_on_signals() as received, warnings.catch_warnings():
+    console.accept_any_text()
+    with console.unwinding_on_signals() as received, warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: say(f"nearpage: warning: {message}")
         try:
             status = _run(arguments)
@@ -70,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # A library that is interrupted may raise an error of its own instead.
             if not received:
                 raise
-        _drop_unwritable_output()
+        console.drop_unwritable_output()
         return SIGNALLED + received[0] if received else status
 
 
@@ -80,13 +82,13 @@ def _run(arguments: Sequence[str] | None) -> int:
         status: int = command.main(arguments, "nearpage", standalone_mode=False) or 0
         sys.stdout.flush()
         return status
-    except BrokenPipeError:
-        return FAILED
-    except typer.TyperException as error:
+    except _Misuse as error:
         complaint, status = error.format_message(), error.exit_code
     except engine.EngineError as error:
         complaint, status = _in_options(str(error)), FAILED
     except OSError as error:
+        if console.is_closed_pipe(error):
+            return FAILED
         named = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
         complaint, status = named or _in_options(str(error)), FAILED
     except MemoryError:
@@ -99,30 +101,3 @@ def _in_options(message: str) -> str:
     for phrase, replacement in _ADVICE.items():
         message = re.sub(phrase, replacement, message)
     return message
-
-
-@contextmanager
-def _unwinding_on_signals() -> Iterator[list[int]]:
-    """Make Ctrl-C and `kill` unwind the stack, which removes temporary files. Yields those received."""
-    received: list[int] = []
-
-    def unwind(number: int, _: object) -> None:
-        received.append(number)
-        raise KeyboardInterrupt
-
-    heeded = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) != signal.SIG_IGN]
-    before = {each: signal.signal(each, unwind) for each in heeded}
-    try:
-        yield received
-    finally:
-        for each, handler in before.items():
-            signal.signal(each, handler)
-
-
-def _drop_unwritable_output() -> None:
-    """Python flushes again as it exits, and would print a traceback about a closed pipe or a full disk."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        with suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

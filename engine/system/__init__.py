@@ -1,5 +1,6 @@
 """Every call to the operating system, and all that differs between Linux, macOS and Windows.
 
+console.py    signals and standard streams
 files.py      writing, syncing, renaming and removing
 locks.py      the lock on a folder
 maps.py       mapped files

@@ -13,16 +13,22 @@ import pytest
 import engine
 from engine.catalog import Store
 from engine.formats import open_source
-
-forked = multiprocessing.get_context("fork")
+from tests.systems import posix_only
 
 
 @contextmanager
 def in_child(work):
-    child = forked.Process(target=work)
+    """Where there is no fork, a thread stands in."""
+    if not hasattr(os, "fork"):
+        with ThreadPoolExecutor(1) as pool:
+            done = pool.submit(work)
+            yield
+            done.result()
+        return
+    child = multiprocessing.get_context("fork").Process(target=work)
     child.start()
     try:
-        yield child
+        yield
         child.join(60)
         assert child.exitcode == 0
     finally:
@@ -42,6 +48,7 @@ def test_a_reader_keeps_its_snapshot_through_compaction_and_overwrite(line, path
         line.add([[1.0]], keys=["a"])
 
 
+@posix_only
 def test_handles_follow_an_index_that_was_removed_and_built_again(line, path):
     line.delete([0])
     reader = engine.open(path)
@@ -99,6 +106,7 @@ def test_closed_and_read_only_handles(line, path):
     assert len(engine.open(path)) == 100
 
 
+@posix_only
 def test_a_handle_works_on_both_sides_of_a_fork(line):
     line.delete(where="year = 2000")
 
@@ -111,6 +119,7 @@ def test_a_handle_works_on_both_sides_of_a_fork(line):
     assert len(line) == 96
 
 
+@posix_only
 def test_a_child_forked_inside_a_transaction_cannot_commit_it(line, path):
     child = -1
     try:
@@ -161,6 +170,7 @@ def test_readers_see_whole_commits_while_writers_race(path, tiny_limits):
     assert len(engine.open(path)) == 2 + 5 * 80
 
 
+@posix_only
 def test_a_read_only_folder(line, path, monkeypatch):
     line.delete([0])
     copy = path.with_name("copy")
@@ -178,6 +188,7 @@ def test_a_read_only_folder(line, path, monkeypatch):
     copy.chmod(0o755)
 
 
+@posix_only
 def test_a_writer_notices_files_that_were_replaced_by_hand(line, path):
     for victim, name in enumerate(["catalog.mdb", "catalog.mdb-lock"]):
         line.delete([50 + victim])
@@ -190,6 +201,7 @@ def test_a_writer_notices_files_that_were_replaced_by_hand(line, path):
 
 
 @pytest.mark.parametrize("rows_afterwards", [0, 3000])
+@posix_only
 def test_a_transaction_leaves_alone_an_index_that_took_its_path(tmp_path, path, rows_afterwards):
     engine.build(path, np.eye(3)).close()
     engine.build(tmp_path / "other", np.ones((7, 3))).close()

@@ -9,6 +9,7 @@ import pytest
 import engine
 from engine.catalog import entries
 from engine.system import files
+from tests.systems import posix_only
 from tools.index_model import litter
 
 
@@ -84,6 +85,7 @@ def test_repeated_names_are_refused(tmp_path, path, labels):
 
 
 @pytest.mark.parametrize("exists", [False, True])
+@posix_only
 def test_the_next_build_clears_up_after_a_killed_one(tmp_path, path, exists):
     if exists:
         path.mkdir()
@@ -101,6 +103,7 @@ def test_the_next_build_clears_up_after_a_killed_one(tmp_path, path, exists):
     assert litter(path) == []
 
 
+@posix_only
 def test_a_link_to_an_index_stays_a_link(tmp_path, path):
     engine.build(path, np.eye(3))
     (tmp_path / "link").symlink_to(path)

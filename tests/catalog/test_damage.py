@@ -11,6 +11,7 @@ from engine.catalog.database import Database
 from engine.catalog.manifest import Batch
 from engine.catalog.part import StoredPart
 from engine.catalog.snapshot import Snapshot
+from tests.systems import posix_only
 from tools.mutate_index import make_sample
 from tools.mutate_index import run as mutate
 
@@ -39,6 +40,7 @@ def salvage(path):
     return keys, " ".join(losses)
 
 
+@posix_only
 def test_seeded_mutations(tmp_path):
     outcomes, failures = mutate(tmp_path, 0, 60)
     assert failures == []

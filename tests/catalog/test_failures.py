@@ -1,6 +1,5 @@
 """A write that fails, or loses power, at any step leaves the old state or the new."""
 
-import resource
 import shutil
 from itertools import count
 
@@ -10,6 +9,7 @@ import pytest
 import engine
 from engine.catalog import Store
 from tests.catalog.disk import Disk, PowerCuts
+from tests.systems import posix_only
 from tools.index_model import Model, committed, litter
 from tools.kill_writer import run as kill_writers
 
@@ -123,6 +123,7 @@ def test_a_build_fails_at_every_step(tmp_path, path, old, disk, before):
 
 
 @pytest.mark.parametrize("operation", [*OPERATIONS, "overwrite", "first build", "build in an empty folder"])
+@posix_only
 def test_the_power_fails_at_every_step(tmp_path, old, disk, operation):
     root, image = tmp_path / "disk", tmp_path / "image"
     root.mkdir()
@@ -154,7 +155,10 @@ def test_the_power_fails_at_every_step(tmp_path, old, disk, operation):
     cuts.close()
 
 
+@posix_only
 def test_a_catalog_that_cannot_grow_fails_inside_lmdb(path):
+    import resource
+
     engine.build(path, np.empty((0, 500)))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with engine.open(path, writable=True) as index:
@@ -169,6 +173,7 @@ def test_a_catalog_that_cannot_grow_fails_inside_lmdb(path):
     assert engine.verify(path).problems == []
 
 
+@posix_only
 def test_killed_writers_lose_nothing(tmp_path):
     outcomes, failures = kill_writers(tmp_path, 0, 8)
     assert failures == []

@@ -1,7 +1,6 @@
 """Mistakes, pipes, signals, and text on a screen."""
 
 import os
-import pty
 import signal
 import sys
 from contextlib import suppress
@@ -12,6 +11,7 @@ import pytest
 
 import engine
 from engine.cli.output import ROWS_SHOWN
+from tests.systems import posix_only
 
 MISTAKES = {
     "frob": "No such command",
@@ -74,7 +74,9 @@ def test_help_imports_neither_numba_nor_numpy(start):
     assert b"numba" not in imports and b"numpy" not in imports
 
 
-@pytest.mark.parametrize("stop", ["pipe", signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "stop", ["pipe", *(pytest.param(each, marks=posix_only) for each in (signal.SIGINT, signal.SIGTERM))]
+)
 def test_being_stopped_is_quiet(start, plain, stop):
     process = start("query plain.idx points.npy -k 20")
     assert process.stdout.readline() == b"query,rank,id,distance\n"
@@ -110,8 +112,9 @@ def test_names_stay_text_in_descriptions_and_errors(run, hostile):
     assert r"[/x]\x1b[2J" in run("query keys.idx --vector 1,0 --where 'y = 1'", 1).err
 
 
+@posix_only
 def test_a_terminal_gets_a_progress_bar_and_a_short_table(start, plain):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     process = start("query plain.idx points.npy -k 1", stdout=theirs, stderr=theirs)
     os.close(theirs)
     screen = b""
