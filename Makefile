@@ -4,15 +4,27 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+LOWEST := $(VENV)/lowest
+# The workers fill the cores, so BLAS gets one thread.
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
+TESTS_WITH_FRAMES = $(shell grep -rlE '^ *(import|from) (pandas|polars)' tests --include='test_*.py')
+
+.PHONY: demo test test-lowest lint
 
 demo: $(VENV)/.core
 	$(BIN)/nearpage demo
 
-# Compiling first saves each worker from doing so. The workers fill the cores, so BLAS gets one thread.
+# Compiling first saves each worker from doing so.
 test: $(VENV)/.test
 	$(BIN)/python -c "import engine; engine.warmup()"
-	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(ONE_THREAD) $(BIN)/python $(PYTEST) $(ARGS)
+
+# On the lowest versions that pyproject.toml allows. Only the tests that import pandas or Polars get them.
+test-lowest: $(LOWEST)/plain/.ready $(LOWEST)/frames/.ready
+	$(LOWEST)/plain/bin/python -c "import engine; engine.warmup()"
+	$(ONE_THREAD) $(LOWEST)/plain/bin/python $(PYTEST) $(addprefix --ignore=,$(TESTS_WITH_FRAMES)) $(ARGS); plain=$$?; \
+	$(ONE_THREAD) $(LOWEST)/frames/bin/python $(PYTEST) $(TESTS_WITH_FRAMES) $(ARGS) && exit $$plain
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -31,3 +43,15 @@ $(VENV)/.core: pyproject.toml $(VENV)/.created
 $(VENV)/.test: pyproject.toml $(VENV)/.created
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[test]"
 	@touch $@ $(VENV)/.core
+
+$(BIN)/uv: $(VENV)/.created
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	@touch $@
+
+$(LOWEST)/frames/.ready: FRAMES := pandas polars
+$(LOWEST)/%/.ready: pyproject.toml $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct --only-binary :all: \
+		--extra hdf5 --extra plot --extra dask pyproject.toml > $(@D)/lowest.txt
+	$(BIN)/uv pip install --quiet --python $(@D) -r $(@D)/lowest.txt --editable . pytest pytest-xdist hypothesis $(FRAMES)
+	@touch $@
