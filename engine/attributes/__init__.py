@@ -13,7 +13,6 @@
     writer.py     writes a table file
     table.py      reads one, or the same columns held in memory
     gather.py     collects the columns of given ids from several tables
-    condition.py  `where`, evaluated by DuckDB
 
 All but the first five import pyarrow, so the catalog imports them on first use.
 """

@@ -110,6 +110,8 @@ def list_items(values: pa.Array) -> tuple[IntArray, pa.Array]:
 
 def list_array(kind: pa.DataType, offsets: IntArray, items: pa.Array) -> pa.Array:
     """The reverse of `list_items`."""
+    if pa.types.is_map(kind):  # `from_buffers` aborts where it has not yet counted the nulls among keys.
+        return pa.MapArray.from_arrays(arrow_integers(offsets).cast(pa.int32()), *items.flatten(), type=kind)
     return pa.Array.from_buffers(kind, len(offsets) - 1, [None, _offsets(offsets)], children=[items])
 
 

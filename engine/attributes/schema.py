@@ -1,12 +1,13 @@
 """Which columns an index has, and how new values are fitted to them.
 
 An index's columns are its key, if it has one, and then its attributes. Columns are only ever added,
-and a type, or a part of one, only changes from "nothing but nulls so far". So old rows always fit the
-latest schema.
+and a type, or a part of one, only changes from "nothing but nulls so far", or to a decimal of more digits.
+So old rows always fit the latest schema.
 """
 
 import base64
-from functools import lru_cache
+import json
+from functools import lru_cache, reduce
 
 import pyarrow as pa
 
@@ -15,6 +16,8 @@ from engine.errors import InvalidInputError
 
 KEY = "key"
 MAX_ATTRIBUTES = 4096
+# In a field's metadata: its ordered categories, as a JSON list of text. Empty if their order is in doubt.
+_ORDER = b"nearpage:order"
 
 
 def encode(schema: pa.Schema) -> str:
@@ -38,10 +41,39 @@ def names_by_kind(encoded: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     )
 
 
+def schema_of(attributes: pa.Table) -> pa.Schema:
+    """A table's schema, with the categories of ordered dictionaries, which their types do not hold."""
+    schema = attributes.schema
+    for number, kind in enumerate(schema.types):
+        if pa.types.is_dictionary(kind) and kind.ordered:
+            orders = (tuple(map(str, c.dictionary.to_pylist())) for c in attributes.column(number).chunks)
+            note = {_ORDER: json.dumps(reduce(_agreed, filter(None, orders), None))}
+            schema = schema.set(number, schema.field(number).with_metadata(note))
+    return schema
+
+
+def categories(field: pa.Field) -> tuple[str, ...] | None:
+    """A column's ordered categories, if it has such."""
+    if text := (field.metadata or {}).get(_ORDER):
+        return None if (order := json.loads(text)) is None else tuple(order)
+    return () if pa.types.is_dictionary(field.type) and field.type.ordered else None
+
+
+def _agreed(known: tuple[str, ...] | None, given: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """The order that holds the other, or else an empty one."""
+    if known is None or given is None:
+        return given if known is None else known
+    short, long = sorted((known, given), key=len)
+    rest = iter(long)
+    return long if known and all(category in rest for category in short) else ()
+
+
 def widen(schema: pa.Schema, has_keys: bool, wants_keys: bool, given: pa.Schema | None) -> pa.Schema:
     """The schema with a key column if it is wanted, and any attributes of `given` that it lacks."""
     kinds = dict(zip(schema.names[has_keys:], schema.types[has_keys:], strict=True))
+    orders = {field.name: categories(field) for field in schema if field.metadata}
     for field in given or ():
+        orders[field.name] = _agreed(orders.get(field.name), categories(field))
         known = kinds.get(field.name, pa.null())
         kinds[field.name] = kind = completed(known, field.type)
         if kind != known and not is_storable(kind):
@@ -60,7 +92,9 @@ def widen(schema: pa.Schema, has_keys: bool, wants_keys: bool, given: pa.Schema 
                 f"The attributes {other!r} and {name!r} differ only in case, so a condition could not "
                 "tell them apart. Rename one."
             )
-    return pa.schema([(KEY, pa.string())] * wants_keys + list(kinds.items()))
+    notes = {name: {_ORDER: json.dumps(order)} for name, order in orders.items() if order is not None}
+    fields = [pa.field(name, kind, metadata=notes.get(name)) for name, kind in kinds.items()]
+    return pa.schema([pa.field(KEY, pa.string())] * wants_keys + fields)
 
 
 def assemble(
@@ -85,7 +119,7 @@ def assemble(
 
 def conform(batch: pa.RecordBatch | None, schema: pa.Schema, rows: int) -> pa.RecordBatch:
     """Stored columns, or none, in a later schema."""
-    if batch is not None and batch.schema.equals(schema):
+    if batch is not None and batch.schema.equals(schema, check_metadata=True):
         return batch
     held = {} if batch is None else dict(zip(batch.schema.names, batch.columns, strict=True))
     arrays = [
@@ -97,10 +131,7 @@ def conform(batch: pa.RecordBatch | None, schema: pa.Schema, rows: int) -> pa.Re
 
 def concatenate(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     """One or more batches of the same schema as one."""
-    if len(batches) == 1:
-        return batches[0]
-    columns = zip(*(batch.columns for batch in batches), strict=True)
-    return pa.RecordBatch.from_arrays([pa.concat_arrays(list(c)) for c in columns], schema=batches[0].schema)
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
 def _fit(name: str, values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:

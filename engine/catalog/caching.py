@@ -27,10 +27,12 @@ class RecentValues(Generic[Value]):
         self._capacity = capacity
         self._values: dict[Hashable, Value] = {}
 
-    def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """The value for `key`, computed if it is not kept."""
+    def get(
+        self, key: Hashable, compute: Callable[[], Value], suits: Callable[[Value], bool] | None = None
+    ) -> Value:
+        """The value for `key`, computed unless one is kept that `suits`."""
         value = self._values.pop(key, None)
-        if value is None:
+        if value is None or (suits and not suits(value)):
             value = compute()
             for old in list(self._values)[: -self._capacity]:
                 self._values.pop(old, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,15 +15,20 @@ from engine.catalog import masks
 from engine.catalog.caching import RecentValues, lazy
 from engine.catalog.manifest import NO_IDS, SegmentEntry
 from engine.catalog.masks import Mask
+from engine.errors import InvalidInputError
 from engine.segment import Segment
 
 if TYPE_CHECKING:
-    from engine.attributes.condition import Condition
+    import pyarrow as pa
+
     from engine.attributes.table import FileTable, Table
+    from engine.conditions.condition import Condition
 
 OnDamage = Callable[[str], None]
 
 KEPT_CONDITIONS = 32
+# As many bytes as a table is scanned by.
+_IDS_AT_ONCE = 1 << 20
 
 
 class Match(NamedTuple):
@@ -32,6 +37,15 @@ class Match(NamedTuple):
     mask: Mask | None
     rows: int
     pages: int = 0
+
+
+class Verdicts(NamedTuple):
+    """A condition's answer for a segment, deleted rows included, so that other snapshots can use it."""
+
+    passed: Mask
+    pages: int
+    skipped: Mask | None
+    """Deleted rows that were left out, because one of them caused an error."""
 
 
 class Part(ABC):
@@ -60,10 +74,11 @@ class Part(ABC):
 
     def passing(self, condition: Condition) -> Match:
         """The live rows that pass."""
-        if self.table is None:
-            return Match(self.live, self.rows) if condition.passes_nulls() else self.among(NO_IDS)
-        mask, pages = self._evaluated(condition, self.table)
-        return self._live_only(mask, pages)
+        if self.table is None and not condition.uses_id:
+            all_pass = condition.passes(np.zeros(1, np.int64), {})[0]
+            return Match(self.live, self.rows) if all_pass else self.among(NO_IDS)
+        verdicts = self._verdicts(condition)
+        return self._live_only(verdicts.passed, verdicts.pages)
 
     def among(self, ids: IntArray) -> Match:
         """The live rows with these ids."""
@@ -71,13 +86,34 @@ class Part(ABC):
         self._mark(mask, ids)
         return self._live_only(mask, 0)
 
-    def _evaluated(self, condition: Condition, table: Table) -> tuple[Mask, int]:
-        mask = masks.empty(self.segment.positions)
-        needed = np.zeros(table.blocks, np.bool_)
-        for ids, blocks in condition.matches(table):
-            self._mark(mask, ids)
-            needed[blocks] = True
-        return mask, int(needed.sum())
+    def _verdicts(self, condition: Condition) -> Verdicts:
+        passed, skipped = masks.empty(self.segment.positions), None
+        needed: list[IntArray] = []
+        for ids, columns, blocks in self._pieces(condition):
+            try:
+                self._mark(passed, ids[condition.passes(ids, columns)])
+            except InvalidInputError:
+                if (live := self.holds(ids)).all():
+                    raise
+                self._mark(passed, ids[live][condition.passes(ids, columns, only=live)])
+                skipped = np.zeros_like(passed) if skipped is None else skipped
+                self._mark(skipped, ids[~live])
+            needed.append(blocks)
+        return Verdicts(passed, int(np.count_nonzero(np.bincount(np.concatenate(needed)))), skipped)
+
+    def _pieces(self, condition: Condition) -> Iterator[tuple[IntArray, dict[str, pa.Array], IntArray]]:
+        """Every row's id, the columns that the condition names, and the blocks that hold those."""
+        if self.table is not None:
+            held = set(self.table.schema.names)
+            names = [name for name in condition.names if name in held]
+            for ids, arrays, blocks in self.table.scan(names):
+                yield ids, dict(zip(names, arrays, strict=True)), blocks
+            return
+        segment = self.segment
+        for start in range(0, segment.positions, _IDS_AT_ONCE):
+            positions = np.arange(start, min(start + _IDS_AT_ONCE, segment.positions))
+            ids, in_a_block = segment.ids_at(positions), segment.header.block_size // 8
+            yield ids[ids >= 0], {}, positions[::in_a_block] // in_a_block
 
     def _mark(self, mask: Mask, ids: IntArray) -> None:
         positions = self.segment.positions_of(ids)
@@ -95,7 +131,7 @@ class SegmentFiles:
     def __init__(self, inode: int, segment: Segment, table_file: BlockFile | None) -> None:
         self.segment = segment
         self.table_file = table_file
-        self.evaluated: RecentValues[tuple[Mask, int]] = RecentValues(KEPT_CONDITIONS)
+        self.evaluated: RecentValues[Verdicts] = RecentValues(KEPT_CONDITIONS)
         # A mapped file's inode cannot be given to another, so this tells whether the path is still ours.
         self.inode = inode
 
@@ -179,6 +215,12 @@ class StoredPart(Part):
         recent = np.sort(np.concatenate([self.recent, positions]), kind="stable")
         return StoredPart(self.entry, self.files, self.deletions, recent)
 
-    def _evaluated(self, condition: Condition, table: Table) -> tuple[Mask, int]:
-        evaluate = super()._evaluated
-        return self.files.evaluated.get(condition, lambda: evaluate(condition, table))
+    def _verdicts(self, condition: Condition) -> Verdicts:
+        evaluate = super()._verdicts
+        return self.files.evaluated.get(condition, lambda: evaluate(condition), self._is_covered_by)
+
+    def _is_covered_by(self, verdicts: Verdicts) -> bool:
+        """Rows that another snapshot skipped may be live in an older one, or after a rollback."""
+        return verdicts.skipped is None or (
+            self.live is not None and not (verdicts.skipped & self.live).any()
+        )

@@ -17,7 +17,7 @@ from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.caching import RecentValues, lazy
 from engine.catalog.export import live_chunks
 from engine.catalog.folder import CATALOG
-from engine.catalog.manifest import Definition
+from engine.catalog.manifest import NO_IDS, Definition
 from engine.catalog.masks import Mask
 from engine.catalog.part import KEPT_CONDITIONS, Match, OnDamage, Part, StoredPart
 from engine.catalog.pending import Pending
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
     from engine.attributes.gather import Gathered
     from engine.attributes.table import Table
+    from engine.conditions.literals import Parameters
     from engine.formats import Chunk
     from engine.pager.mapping import MappedPages
 
@@ -126,14 +127,19 @@ class Snapshot:
         text, not_text = names_by_kind(self.definition.schema)
         return (self.layout or {}) | {"text": text, "not_text": not_text}
 
-    def select(self, where: str | None = None, allow: Any = None) -> Selection:
-        """The live rows that pass `where` and are among the ids in `allow`."""
-        if where is None:
-            selection = self._everything
-        elif isinstance(where, str):
-            selection = self._selections.get(where, lambda: self._passing(where))
-        else:
+    def select(self, where: str | None = None, allow: Any = None, params: Any = None) -> Selection:
+        """The live rows that pass `where`, with `params` for its $names, and are among the ids in `allow`."""
+        if isinstance(where, str):
+            from engine.conditions.literals import parameters
+
+            values = parameters(params)
+            selection = self._selections.get((where, values), lambda: self._passing(where, values))
+        elif where is not None:
             raise InvalidInputError("where must be a SQL condition in a string. To name ids, use allow.")
+        elif params:
+            raise InvalidInputError("params gives values to a condition. Pass where too.")
+        else:
+            selection = self._everything
         if allow is None:
             return selection
         ids = as_ids(allow, "allow")
@@ -263,16 +269,14 @@ class Snapshot:
         newest_first: list[Part] = [self.pending, *reversed(self.stored)]
         return [part.table for part in newest_first if part.rows and part.table is not None]
 
-    def _passing(self, where: str) -> Selection:
-        if not self.attribute_names:
-            if not self.rows:
-                return self._everything
-            raise InvalidInputError(
-                "where needs attributes, and this index has none. Build it with attributes=."
-            )
-        from engine.attributes.condition import compile_condition
+    def _passing(self, where: str, values: Parameters) -> Selection:
+        if not self.rows and not self.attribute_names:  # The names may come with its first rows.
+            return self._everything
+        from engine.conditions.condition import compile_condition
 
-        condition = compile_condition(where, self._schema.remove(0) if self.has_keys else self._schema)
+        condition = compile_condition(where, self.definition.schema, values)
+        if not self.rows:
+            condition.passes(NO_IDS, {})  # for its errors
         return Selection([part.passing(condition) for part in self.parts])
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import engine
-from engine.attributes.condition import Condition
 from engine.catalog import Store
+from engine.conditions.condition import Condition
 
 ATTRIBUTES = {
     "year": [1989, 1990, None, 1992, 1993],
@@ -38,6 +38,7 @@ def passing(index, where=None, allow=None):
         ("site = 'it''s' -- ; drop", [1]),
         ('"Sea Level" between 1 and 3', [1, 2]),
         ("upper(site) like 'E%' or site = '; select 1'", [0, 2]),
+        ("key in ('a', 'e') or id = 2", [0, 2, 4]),
         ("true", [0, 1, 2, 3, 4]),
         ("null", []),
     ],
@@ -51,7 +52,6 @@ def test_conditions_mean_what_they_do_in_sql(index, where, ids):
     [
         "",
         "yaer > 1",
-        "key = 'a'",
         "year >",
         "site",
         "year",
@@ -73,7 +73,7 @@ def test_conditions_mean_what_they_do_in_sql(index, where, ids):
         "current_setting('threads') = 1",
         "unnest([true, true])",
         "site = '\ud800'",
-        "(" * 5000 + "true" + ")" * 5000,
+        "(not " * 5000 + "true" + ")" * 5000,
         7,
     ],
     ids=lambda where: ascii(where)[:30],
@@ -115,12 +115,62 @@ def test_allow_combines_with_where_and_deletions(index):
 
 
 def test_a_repeated_condition_is_not_evaluated_again(index, tmp_path, monkeypatch):
-    evaluated, matches = [], Condition.matches
-    monkeypatch.setattr(
-        Condition, "matches", lambda self, table: evaluated.append(table) or matches(self, table)
-    )
+    evaluated, passes = [], Condition.passes
+    monkeypatch.setattr(Condition, "passes", lambda *given: evaluated.append(given) or passes(*given))
     store = Store(tmp_path / "index", writable=True)
     assert store.snapshot.select("year > 1989") is store.snapshot.select("year > 1989")
     store.delete([1])
     assert store.snapshot.select("year > 1989").counts == (2,)
     assert len(evaluated) == 1
+
+
+def test_each_value_of_a_parameter_has_its_own_selection(index):
+    select, where = index.snapshot.select, "site = $site and year in $years"
+    assert select(where, params={"site": "east", "years": [1989, 1993]}).counts == (1,)
+    assert select(where, params={"site": "east", "years": [1993]}).counts == (0,)
+    assert select(where, [0, 3], {"site": "west", "years": [1993]}).counts == (0,)
+    assert select("year > $y", params={"y": 1}) is select("year > $y", params={"y": 1})
+    for where, params in (("year > $y", {"y": True}), ("year > $y", [1]), (None, {"y": 1})):
+        with pytest.raises(engine.InvalidInputError):
+            select(where, params=params)
+
+
+def test_ids_can_be_named_without_attributes(tmp_path):
+    engine.build(tmp_path, np.arange(3.0)[:, None], ids=[7, 2**53 + 1, 0]).close()
+    with engine.open(tmp_path, writable=True) as index:
+        index.add([[3.0]], ids=[8])
+        assert passing(index, "id > 0 and id <> 9007199254740992") == [7, 2**53 + 1, 8]
+        with pytest.raises(engine.InvalidInputError, match="no attribute is named 'key'"):
+            passing(index, "key = 'a'")
+        index.add([[4.0]], ids=[9], attributes={"year": [1990]})
+        assert index.delete(where="id >= 7 and year is null") == 3
+        assert passing(index) == [0, 9]
+
+
+def test_an_attribute_hides_the_id_and_the_key(build):
+    index = build([[0.0], [1.0]], keys=["a", "b"], attributes={"Id": [1, 0], "KEY": ["b", "a"]})
+    assert passing(index, "id = 0 and key = 'a'") == [1]
+
+
+@pytest.mark.parametrize(
+    "remove", [lambda i: i.delete([1]), lambda i: i.upsert([[1.0]], ids=[1], attributes={"s": ["0"]})]
+)
+def test_only_live_rows_cause_errors(tmp_path, remove):
+    def fails(index):
+        with pytest.raises(engine.InvalidInputError, match="oops"):
+            passing(index, "s::int > 5")
+
+    engine.build(tmp_path, np.arange(8.0)[:, None], attributes={"s": ["9", "oops", *"123456"]}).close()
+    with engine.open(tmp_path, writable=True) as index:
+        older = index.snapshot
+        with pytest.raises(ZeroDivisionError), index.transaction():
+            remove(index)
+            index.delete([0])
+            assert passing(index, "s::int > 5") == [7]
+            raise ZeroDivisionError
+        fails(index)
+        remove(index)
+        assert passing(index, "s::int > 5") == [0, 7]
+        with pytest.raises(engine.InvalidInputError, match="oops"):
+            older.select("s::int > 5")
+        assert index.delete(where="s::int > 5") == 2

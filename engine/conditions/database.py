@@ -1,0 +1,60 @@
+"""A DuckDB database with no access to files, extensions or Python's variables, and locked settings."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import duckdb
+
+_SETTINGS: dict[str, Any] = {
+    "enable_external_access": False,
+    "python_enable_replacements": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "temp_directory": "",
+    # Each condition runs on its caller's thread, and so waits for no other.
+    "threads": 1,
+}
+# By default these follow the machine, and a condition must mean the same on every one.
+_FINAL_SETTINGS = (
+    "set global TimeZone = 'UTC'; set global Calendar = 'gregorian'; set lock_configuration = true"
+)
+
+
+class ConditionError(Exception):
+    """Why a condition cannot be used, as part of a sentence."""
+
+
+@contextmanager
+def session() -> Iterator[duckdb.DuckDBPyConnection]:
+    """A connection for this thread alone."""
+    try:
+        with _database(os.getpid()).cursor() as connection:
+            yield connection
+    except duckdb.OutOfMemoryException as error:
+        raise MemoryError(str(error).partition("\n")[0]) from None
+    except duckdb.Error as error:
+        raise ConditionError(str(error).partition("\n")[0]) from None
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # DuckDB's word for whatever a signal's handler raised
+            raise error.__cause__ or KeyboardInterrupt from None
+        raise
+
+
+def ask(sql: str, values: Any = None) -> list[Any]:
+    """The one row of a query."""
+    with session() as connection:
+        return list(connection.execute(sql, values).fetchall()[0])
+
+
+def quoted(text: str, mark: str = "'") -> str:
+    """Text as a SQL literal or, between double quotes, as a name."""
+    return mark + text.replace(mark, 2 * mark) + mark
+
+
+@cache
+def _database(process: int) -> duckdb.DuckDBPyConnection:
+    """One for each process, since a fork may have caught another thread inside the parent's."""
+    return duckdb.connect(config=_SETTINGS).execute(_FINAL_SETTINGS)
