@@ -19,6 +19,7 @@ def reporting(progress: OnProgress | bool | None) -> Iterator[OnProgress | None]
         from rich.progress import MofNCompleteColumn, Progress, TaskID
 
         console = Console(stderr=True)
+        console.quiet = not console.is_terminal  # Rich 13 ends even a hidden bar with a blank line
         columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
         stages: dict[str, TaskID] = {}
         with Progress(
