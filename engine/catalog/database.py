@@ -63,12 +63,12 @@ class Database:
         """Store entries durably, in place of all others if `clear`."""
 
         def store(environment: lmdb.Environment, transaction: lmdb.Transaction) -> None:
-            # A killed reader would otherwise keep old pages from being reused.
-            environment.reader_check()
             # LMDB takes its starting point from the lock file, which has no checksum.
             if transaction.id() != environment.info()["last_txnid"] + 1:
                 raise IndexBusyError(f"{folder / CATALOG_LOCK} was changed from outside. Try again.")
             if clear:
+                # A killed reader would otherwise keep old pages from being reused for ever.
+                environment.reader_check()
                 transaction.drop(environment.open_db(txn=transaction), delete=False)
             for key, value in entries.items():
                 transaction.put(key, value)

@@ -62,7 +62,8 @@ class FileMaker:
             if summary is None:
                 return None, definition
             files.remove(space / "segment-scratch")
-            table_file = self._publish(table_path, table.finish(self.options.memory)) if table else None
+            table_checksum = table.finish(self.options.memory) if table else None
+        table_file = None if table_checksum is None else self._publish(table_path, table_checksum)
         segment_file = self._publish(segment_path, summary.checksum)
         files.remove(space)
         if settings.scales is None and summary.scales is not None:
