@@ -13,12 +13,13 @@ from pyarrow import csv
 
 from engine.formats.text import cells
 from engine.formats.text.dialect import Sniffed
-from engine.formats.text.lines import BOM, Records
+from engine.formats.text.lines import BOM, Records, read_ahead
 from engine.formats.text.quoting import BLANKS, StrayQuoteError, Syntax, is_comment, unquoted
 
+_TEXT = pa.string()
 _TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-# What one of Arrow's threads parses at a time.
-_SHARE_BYTES = 1 << 20
+# What one of Arrow's threads parses at a time: more for many columns, since each has a fixed cost.
+_SHARE_BYTES, _COLUMN_BYTES = 1 << 20, 1400
 _QUOTE_ADVICE = "If quotes are part of the text, set quote='none' (--quote)"
 
 
@@ -63,10 +64,9 @@ class Delimited(Sniffed):
     def _is_row(self, line: str) -> bool:
         """Whether a line would be a row if its quotes were text."""
         found = self._syntax._replace(quoted=False).split(line)
-        return len(found) == len(self.types) > 1 and all(
-            kind == pa.string() or cells.is_numeric(cell) or cell in cells.GAPS
-            for cell, kind in zip(map(str.strip, found), self.types, strict=True)
-        )
+        numbers = [cell.strip() for cell, kind in zip(found, self.types, strict=False) if kind != pa.string()]
+        numbers = [cell for cell in numbers if cell not in cells.GAPS]
+        return len(found) == len(self.types) and bool(numbers) and all(map(cells.is_numeric, numbers))
 
     def _records(self) -> Iterator[Records]:
         """All but blank lines, and empty rows at the end."""
@@ -113,19 +113,16 @@ class Delimited(Sniffed):
 
     def _is_prose(self, text: str, found: list[str]) -> bool:
         """Whether a comment only happens to have the table's width. A key may start with "# " too."""
-        values = map(str.strip, found)
-        return (
-            text[0] == "#"
-            and '"' not in text
-            and not (any(map(cells.is_numeric, values)) or self._is_row(text))
-        )
+        values = [cell.strip() for cell, kind in zip(found, self.types, strict=True) if kind != pa.string()]
+        has_words = not (cells.GAPS.issuperset(values) or any(map(cells.is_numeric, values)))
+        return text[0] == "#" and '"' not in text and has_words
 
     def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
         number = pa.float64()
         as_text = {position: pa.string() for position, kind in wanted if kind != number}
         summed = next((i for i, (_, kind) in enumerate(wanted) if kind == number), None)
         rows, total, last = 0, 0.0, None
-        for block in self._records():
+        for block in read_ahead(self._records()):
             batch = None
             if ord("#") not in block.initials:
                 with suppress(pa.ArrowInvalid):  # The records are evened, and cells checked, below.
@@ -151,7 +148,9 @@ class Delimited(Sniffed):
 
     def _parse(self, block: Records, types: dict[int, pa.DataType], **nulls: bool) -> dict[int, pa.Array]:
         syntax = self._syntax_of(block)
-        share = max(_SHARE_BYTES, 2 * int(np.diff(block.offsets).max()))
+        share = max(_SHARE_BYTES, _COLUMN_BYTES * len(types), 2 * int(np.diff(block.offsets).max()))
+        one_each = block.lines[-1] - block.lines[0] < len(block.lines)
+        one_each = one_each and len(block.text(len(block.lines) - 1).splitlines()) <= 1
         table = csv.read_csv(
             # Arrow drops a byte-order mark, which here is the start of a cell.
             pa.py_buffer(BOM + block.data if block.data.startswith(BOM) else block.data),
@@ -163,7 +162,7 @@ class Delimited(Sniffed):
             csv.ParseOptions(
                 delimiter=syntax.separator,
                 quote_char=syntax.quoted and '"',
-                newlines_in_values=syntax.quoted,
+                newlines_in_values=syntax.quoted and not one_each,
                 ignore_empty_lines=False,
             ),
             csv.ConvertOptions(
@@ -178,11 +177,11 @@ class Delimited(Sniffed):
         return dict(zip(types, self._accounted(table, block).columns, strict=False))
 
     def _typed(self, column: pa.Array, position: int, kind: pa.DataType, block: Records) -> pa.Array:
-        if column.type != pa.string():
+        if column.type != _TEXT:
             return column
         if kind != pa.string():
             return cells.parse(column, kind, self.decimal, partial(self._place, block, position))
-        if position in self._quoted_text and pc.any(pc.is_in(column, pa.array(cells.GAPS - {""}))).as_py():
+        if self._is_quoted_text(position) and pc.any(pc.is_in(column, pa.array(cells.GAPS - {""}))).as_py():
             bare = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
             column = self._parse(block, {position: kind}, **bare)[position]
         syntax = self._syntax_of(block)

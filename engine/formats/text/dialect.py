@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import pyarrow as pa
 
@@ -69,7 +70,9 @@ class Sniffed(TextTable):
         ]
         in_header = bool(above and needless and needless[0].line == above.line)
         self._surely_quoted = quote == '"' or in_header or len(needless) >= len(body) > 1
-        self._quoted_text = [p for p in range(len(names)) if needless and _is_quoted_text(body, p, in_header)]
+        self._is_quoted_text = cache(
+            lambda position: bool(needless) and _is_quoted(body, position, in_header)
+        )
 
 
 def _check_options(separator: str | None, decimal: str | None, quote: str | None, skip: int | None) -> None:
@@ -112,7 +115,7 @@ def _is_padded(rows: list[Row]) -> bool:
     return len(padded) >= most > 0 or any(cell[:1] == '"' == cell[-1] for cell in padded)
 
 
-def _is_quoted_text(rows: list[Row], position: int, quoted_header: bool) -> bool:
+def _is_quoted(rows: list[Row], position: int, quoted_header: bool) -> bool:
     cells = {cell.strip() for row in rows for cell in row.written[position : position + 1]} - GAPS
     return all(cell[0] == '"' for cell in cells) and (
         quoted_header or any(map(_NEEDLESSLY_QUOTED.fullmatch, cells))

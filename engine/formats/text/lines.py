@@ -1,6 +1,7 @@
 """A text file as blocks of numbered records. A record is a line, or several that a quoted cell joins."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -38,6 +39,8 @@ class Records(NamedTuple):
         return Records(b"".join(encoded), np.cumsum([0, *map(len, encoded)]), self.lines)
 
     def cut(self, start: int, stop: int) -> "Records":
+        if (start, stop, self.offsets[-1]) == (0, len(self.lines), len(self.data)):
+            return self
         offsets = self.offsets[start : stop + 1]
         return Records(self.data[offsets[0] : offsets[-1]], offsets - offsets[0], self.lines[start:stop])
 
@@ -72,6 +75,17 @@ def line_offsets(data: bytes) -> np.ndarray:
         alone = returns[codes.take(returns + 1, mode="clip") != ord("\n")]
         ends = np.union1d(ends, alone) if len(alone) else ends
     return np.append(0, ends + 1)
+
+
+def read_ahead(blocks: Iterator[Records]) -> Iterator[Records]:
+    """The same blocks, each made by another thread while the one before it is parsed."""
+    with ThreadPoolExecutor(1) as pool:
+        block = next(blocks, None)
+        while block:
+            # A short block is usually the last, and not worth a thread.
+            later = pool.submit(next, blocks, None) if len(block.data) > BLOCK_BYTES // 2 else None
+            yield block
+            block = later.result() if later else next(blocks, None)
 
 
 class TextTable:
@@ -110,7 +124,9 @@ class TextTable:
             # The last line waits, since its LF may be in the next piece.
             count = max(0, len(offsets) - 1 - (more and data.endswith(b"\r")))
             above = min(count, max(0, start - line))
-            lines = block = Records(data, offsets, np.arange(line, line + count)).cut(above, count)
+            lines = block = Records(data, offsets[: count + 1], np.arange(line, line + count)).cut(
+                above, count
+            )
             self._check_encoding(lines)
             if join:
                 block = join(lines, more)

@@ -1,6 +1,8 @@
 """Where cells and records end. Arrow lets a stray quote swallow lines, so quotes are checked here."""
 
 import re
+from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from engine.formats.text.lines import MAX_RECORD, Records, line_offsets
 BLANKS = " "
 """The separator that stands for any run of spaces and tabs."""
 
-_QUOTED = '"[^"]*+(?:""[^"]*+)*+"'
+_QUOTED = re.compile('"[^"]*+(?:""[^"]*+)*+"')
 
 
 class StrayQuoteError(Exception):
@@ -23,27 +25,20 @@ class Syntax(NamedTuple):
     padded: bool
 
     @property
-    def _ends(self) -> str:
+    def ends(self) -> str:
         return " \t" if self.separator == BLANKS else self.separator
-
-    def _cell(self, strict: bool) -> str:
-        """A pattern. Unless it is strict, a quote that nothing closes is text."""
-        ends = re.escape(self._ends)
-        pad = f"(?:(?![{ends}])[ \t])*+" if self.padded else ""
-        bare = f'(?!{pad}")' * strict + f"[^{ends}\r\n]*"
-        return f"(?>{pad}{_QUOTED}{pad}(?=[{ends}\r\n])|{bare})" if self.quoted else bare
-
-    def record(self, strict: bool) -> str:
-        cell = self._cell(strict)
-        return f"{cell}(?:[{re.escape(self._ends)}]{cell})*+(?:\r\n?|\n)"
 
     def split(self, text: str) -> list[str]:
         """One record's cells as they are written, with their quotes and padding."""
         if self.quoted and '"' in text:
-            cells = re.findall(f"({self._cell(False)})[{re.escape(self._ends)}\n]", text + "\n")
+            cells = _patterns(self, False)[0].findall(text + "\n")
         else:
-            cells = text.replace(self._ends[-1], self.separator).split(self.separator)
+            cells = text.replace(self.ends[-1], self.separator).split(self.separator)
         return list(filter(None, cells)) if self.separator == BLANKS else cells
+
+    def records(self, text: str) -> Iterator[re.Match[str]]:
+        """Whatever the text: a quote that nothing closes is part of its cell."""
+        return _patterns(self._replace(quoted=self.quoted and '"' in text), False)[1].finditer(text)
 
     def join(self, block: Records, more: bool) -> Records:
         """Lines as records. If there are `more`, a last one that is still open is left out."""
@@ -51,7 +46,7 @@ class Syntax(NamedTuple):
         quotes = np.flatnonzero(codes == ord('"'))
         before = np.searchsorted(quotes, block.offsets)
         borders = np.zeros(256, bool)
-        borders[list(f'{self._ends}"\r\n'.encode())] = True
+        borders[list(f'{self.ends}"\r\n'.encode())] = True
         # Usually quotes take turns to open and close. Index -1 is a line end, as a first cell needs.
         if borders[codes[quotes[::2] - 1]].all() and borders[codes[quotes[1::2] + 1]].all():
             starts = before % 2 == 0
@@ -65,7 +60,10 @@ class Syntax(NamedTuple):
 
     def _walk(self, block: Records, with_quotes: np.ndarray) -> np.ndarray:
         """Which offsets start a record, up to the first record that does not end."""
-        record, starts = re.compile(self.record(True).encode()), np.ones(len(block.offsets), bool)
+        record, starts = (
+            re.compile(_patterns(self, True)[1].pattern.encode()),
+            np.ones(len(block.offsets), bool),
+        )
         for line in with_quotes.tolist():
             if not starts[line]:
                 continue
@@ -84,18 +82,30 @@ class Syntax(NamedTuple):
             return block
         data = block.data.replace(b"\t", b" ")
         codes = np.frombuffer(data, np.uint8)
+        low = codes <= ord(" ")
+        if not (low[0] or (low[1:] & low[:-1]).any()):
+            return block._replace(data=data)
         gaps = (codes == ord(" ")) | (codes == ord("\n")) | (codes == ord("\r"))
         for step in (1, -1):  # Blanks that follow a blank or start a line, and then those that end one.
             kept = (codes != ord(" ")) | ~np.roll(gaps, step)
-            if not kept.all():
-                codes, gaps = codes[kept], gaps[kept]
-        if len(codes) == len(data):
-            return block._replace(data=data)
+            codes, gaps = codes[kept], gaps[kept]
         return Records(data := codes.tobytes(), line_offsets(data), block.lines)
 
 
+@cache
+def _patterns(syntax: Syntax, strict: bool) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """For a cell and for a record. If they are strict, a cell that starts with a quote ends with one."""
+    ends = re.escape(syntax.ends)
+    pad = f"(?:(?![{ends}])[ \t])*+" if syntax.padded else ""
+    cell = f'(?!{pad}")' * strict + f"[^{ends}\r\n]*+"
+    if not syntax.quoted:
+        return re.compile(cell), re.compile("[^\r\n]*+(?:\r\n?|\n)")
+    cell = f"(?>{pad}{_QUOTED.pattern}{pad}(?=[{ends}\r\n])|{cell})"
+    return re.compile(f"({cell})[{ends}\n]"), re.compile(f"{cell}(?:[{ends}]{cell})*+(?:\r\n?|\n)")
+
+
 def unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if cell[:1] == '"' and re.fullmatch(_QUOTED, cell) else cell
+    return cell[1:-1].replace('""', '"') if cell[:1] == '"' and _QUOTED.fullmatch(cell) else cell
 
 
 def is_comment(text: str) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from engine.errors import InvalidInputError
@@ -14,8 +15,8 @@ CONVINCING = 8
 """Rows enough to show that a column's values are all of one kind."""
 
 _SEPARATORS = ("\t", ";", "|", ",", BLANKS)
-# Rows and characters that make a sample: the longer the rows, the fewer are needed.
-_ENOUGH = ((200, 0), (24, 1 << 15), (10, 1 << 19), (4, 1 << 21))
+# The longer the rows, the fewer are needed for a sample.
+_FEWEST_ROWS, _MOST_ROWS, _MOST_CHARACTERS = 12, 200, 1 << 15
 _HEAD_BYTES = 1 << 18
 
 
@@ -29,6 +30,8 @@ class Row(NamedTuple):
     @property
     def filled(self) -> int:
         """The width without separators at the end."""
+        if self.cells and self.cells[-1]:
+            return len(self.cells)
         return next((n for n in range(len(self.cells), 0, -1) if self.cells[n - 1]), 0)
 
 
@@ -38,7 +41,7 @@ class Sample:
     def __init__(self, text: str, line: int, syntax: Syntax) -> None:
         self.syntax, self.separator = syntax, syntax.separator
         self.rows, table = list[Row](), list[Row]()
-        for match in re.finditer(syntax.record(False) if '"' in text else "[^\r\n]*(?:\r\n?|\n)", text):
+        for match in syntax.records(text):
             record = match[0].rstrip("\r\n")
             written = syntax.split(record)
             cells = list(map(str.strip, written)) if self.separator != BLANKS else written
@@ -49,7 +52,9 @@ class Sample:
             # Comments and empty rows say nothing about the table, however many there are.
             if any(row.cells) and not is_comment(record):
                 table.append(row)
-                if any(len(table) >= rows and match.end() >= size for rows, size in _ENOUGH):
+                if len(table) >= _MOST_ROWS or (
+                    len(table) >= _FEWEST_ROWS and match.end() >= _MOST_CHARACTERS
+                ):
                     break
         self._table = table = table or self.rows
         numeric = [row for row in table if any(map(is_numeric, row.cells))] or table
@@ -62,12 +67,13 @@ class Sample:
         self.filled = max(later + [position + 1 for position in self.numeric[-1:]], default=0)
 
     def fits(self, row: Row) -> bool:
-        return len(row.cells) >= self.filled and row.filled <= self.width
+        return len(row.cells) == self.width or (len(row.cells) >= self.filled and row.filled <= self.width)
 
     def numbers(self, row: Row) -> list[str]:
         """What a row has where the table has numbers."""
         return [row.cells[position] for position in self.numeric if position < len(row.cells)]
 
+    @cached_property
     def objections(self) -> tuple[bool, bool, int, int, int, bool]:
         """To this separator, gravest first. The last two look inside the cells."""
         uneven = [row.line for row in self._table if not self.fits(row)]
@@ -86,8 +92,8 @@ def take_sample(
     data, lines = b"", 0
     for block in source.blocks(skip + 1, size=_HEAD_BYTES):
         data, lines = data + block.data, lines + len(block.lines)
-        closed = lines >= _ENOUGH[1][0] and data.count(b'"') % 2 == 0
-        if closed or (lines >= _ENOUGH[-1][0] and len(data) >= BLOCK_BYTES):
+        closed = lines >= 2 * _FEWEST_ROWS and data.count(b'"') % 2 == 0
+        if closed or (lines > 3 and len(data) >= BLOCK_BYTES):
             break
     text = data.decode()
     tried = [separator] if separator else [each for each in _SEPARATORS if each in text]
@@ -95,14 +101,14 @@ def take_sample(
     # With a decimal comma, 1,5 is one column.
     samples = [each for each in samples if separator or each.width > 1 + (each.separator == decimal)]
     samples = samples or [Sample(text, skip + 1, Syntax(";" if decimal == "," else ",", quoted, True))]
-    best, *rivals = sorted(samples, key=Sample.objections) if len(samples) > 1 else samples
+    best, *rivals = sorted(samples, key=lambda each: each.objections) if len(samples) > 1 else samples
     if not any(any(row.cells) for row in best.rows):
         raise InvalidInputError(f"{source.file} has no rows. Check that it is the right file.")
     for rival in rivals:
-        *shape, text_cells, _ = best.objections()
-        *other_shape, _, yields = rival.objections()
+        *shape, text_cells, _ = best.objections
+        *other_shape, _, yields = rival.objections
         as_good = shape == other_shape and text_cells and len(rival.numeric) >= len(best.numeric)
-        if (as_good and not yields) or best.objections() == rival.objections():
+        if (as_good and not yields) or best.objections == rival.objections:
             complaint = f"can be split at {best.separator!r} or at {rival.separator!r}."
             raise source.refusal(best.usual[0].line, f"{complaint} Say which with separator= (--separator).")
     return best
