@@ -87,22 +87,15 @@ def create_index(
         names_before = set(os.listdir(folder))
         generation, first_file, can_commit = _clear_the_way(folder, fitted)
         definition = Definition(settings, {_FITTED: generation} if fitted else source.layout)
-        maker = FileMaker(folder, first_file, options)
         try:
-            snapshot = _write_files(maker, source, definition, generation)
-            if can_commit:
-                files.sync_directory(folder)
-                with closing(Database.of(folder)) as database:
-                    commits.rewrite_catalog(database, snapshot, maker.next_file)
-            else:
-                _install_catalog(snapshot, maker)
-        except BaseException:
+            kept = _build(FileMaker(folder, first_file, options), source, definition, generation, can_commit)
+        except BaseException as error:
+            files.let_go(error)
             with suppress(OSError, EngineError):
                 _clear_up(folder, names_before)
             raise
         with suppress(OSError):
-            sweep(folder, snapshot.file_names)
-        del snapshot  # Windows cannot rename a directory that holds a mapped file.
+            sweep(folder, kept)
 
 
 def _clear_the_way(folder: Path, fitted: bool) -> tuple[int, int, bool]:
@@ -122,11 +115,22 @@ def _clear_the_way(folder: Path, fitted: bool) -> tuple[int, int, bool]:
     return generation, max(unused_number(folder), old.manifest.next_file if old else 0), old is not None
 
 
-def _write_files(maker: FileMaker, source: Source, definition: Definition, generation: int) -> Snapshot:
-    intake = Intake(Snapshot(maker.folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
+def _build(
+    maker: FileMaker, source: Source, definition: Definition, generation: int, can_commit: bool
+) -> frozenset[str]:
+    """Write the files, commit, and return their names. None stays mapped, so the directory can be renamed."""
+    folder = maker.folder
+    intake = Intake(Snapshot(folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
     part, definition = maker.write_part(intake.definition, intake.rows())
     stored = (part,) if part else ()
-    return Snapshot(maker.folder, definition, stored, Pending(definition), generation, intake.next_id)
+    snapshot = Snapshot(folder, definition, stored, Pending(definition), generation, intake.next_id)
+    if can_commit:
+        files.sync_directory(folder)
+        with closing(Database.of(folder)) as database:
+            commits.rewrite_catalog(database, snapshot, maker.next_file)
+    else:
+        _install_catalog(snapshot, maker)
+    return snapshot.file_names
 
 
 def _changeable_commit(folder: Path) -> Commit | None:

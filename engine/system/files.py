@@ -10,10 +10,10 @@ import stat
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -85,9 +85,7 @@ class OutputFile:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
 
@@ -207,6 +205,12 @@ def sync_directory(path: Path) -> None:
 def make_directory(path: Path) -> None:
     """Create a folder whose parent exists."""
     os.mkdir(path)
+
+
+def let_go(error: BaseException) -> None:
+    """Unmap what only the frames of a failed call still hold, where that would prevent its removal."""
+    if sys.platform == "win32":
+        traceback.clear_frames(error.__traceback__)
 
 
 def remove(path: Path) -> None:

@@ -157,6 +157,7 @@ def test_segments_stay_few_and_deleted_rows_give_their_space_back(path, tiny_lim
             snapshot = Store(path).snapshot
             assert snapshot.pending_rows <= merging.MAX_PENDING_ROWS
             assert len(snapshot.stored) <= 3
+            del snapshot
         full = sum(file.stat().st_size for file in path.glob("0*"))
         for ids in random.permutation(500)[:450].reshape(-1, 30):
             index.delete(ids)

@@ -1,6 +1,7 @@
 """Every operation, in any order, agrees with a dictionary and a brute force."""
 
 import shutil
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -39,8 +40,13 @@ class Machine(RuleBasedStateMachine):
         while self.transactions:
             self.commit()
         assert engine.verify(self.path).problems == []
+        self.reader.close()
+        if sys.platform == "win32":
+            # What the reader held goes with the next change.
+            self.index.delete([])
         assert litter(self.path) == []
         assert self.model.describes(self.path)
+        self.index.close()
         shutil.rmtree(self.path.parent)
 
     @rule(random=seeds, count=counts)

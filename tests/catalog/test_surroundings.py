@@ -245,6 +245,22 @@ def test_the_number_of_a_file_that_stays_is_not_used_again(line, path, mapped_fi
 
 
 @linux_only
+def test_a_closed_handle_holds_nothing_without_waiting_for_the_collector(line, path):
+    gc.disable()
+    try:
+        line.delete(where="year < 2010")
+        line.upsert([[0.5]], keys=["k50"])
+        assert line.search([0.0], k=1, where="year > 2020").keys[0][0] == "k50"
+        assert len(list(line.join(0.1))) + len(line.knn_graph(1).ids) + len(list(line.chunks())) > 90
+        assert next(line.nearest([0.0]))[1] == line.search_radius([0.0], 1, allow=[50]).ids[0] == 50
+        assert engine.verify(path).ok and line.info.rows == 90
+        line.close()
+        assert held_under(path) == []
+    finally:
+        gc.enable()
+
+
+@linux_only
 def test_nothing_is_held_in_what_is_renamed(path, monkeypatch):
     """Windows would refuse, though Wine does not."""
     rename, held = files.rename, []

@@ -10,9 +10,9 @@ import engine
 ROOT = Path(engine.__path__[0])
 MODULES = {"fcntl", "resource", "mmap", "msvcrt", "winreg", "pwd", "grp", "termios", "pty", "psutil"}
 # These only spell paths or look at names, and do so alike everywhere.
-PORTABLE = {"path", "PathLike", "fspath", "fsencode", "fsdecode", "sep", "environ", "listdir", "stat", "walk"}
+PORTABLE = {"path", "PathLike", "fspath", "fsencode", "fsdecode", "sep", "listdir", "stat", "walk"}
+PORTABLE |= {"environ", "getpid"}
 NOT_YET = {
-    "attributes/condition.py",
     "segment/spool.py",
     "pager/mapping.py",
     "pager/reading.py",
