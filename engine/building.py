@@ -7,17 +7,16 @@ import numpy as np
 
 from engine.arguments import one_of, parse_memory, parse_size, switch, whole_number
 from engine.catalog import create_index
+from engine.catalog.intake import open_rows
 from engine.errors import InvalidInputError
-from engine.formats import Source, open_source
+from engine.formats import Source
 from engine.index import Index
-from engine.metrics import check_layout
+from engine.metrics import check_layout, stated_metric
 from engine.pager.geometry import choose_block_size
 from engine.progress import OnProgress, reporting
 from engine.segment import BuildOptions
 from engine.settings import CLUSTERINGS, METRICS, TREES, Settings
 from engine.threads import thread_count
-
-_MOST_CHUNK_BYTES = 16 << 20
 
 
 def build(
@@ -26,7 +25,7 @@ def build(
     *,
     tree: str = "ctree",
     clustering: Any = "auto",
-    metric: str = "euclidean",
+    metric: str | None = None,
     dtype: Any = None,
     block_size: int | str | None = None,
     sketches: bool = True,
@@ -53,7 +52,7 @@ def build(
     clustering
         The top level: "auto", "harp", "spectral", "kmeans", None, or a scikit-learn clusterer.
     metric
-        One of `engine.METRICS`.
+        One of `engine.METRICS`. By default "euclidean", or the distance that an HDF5 file states.
     dtype
         Store the rows as this type. By default, as they are given.
     block_size
@@ -78,25 +77,16 @@ def build(
         True for progress bars, or a function of (stage, rows done, total or None).
     """
     one_of(tree, "tree", TREES)
-    one_of(metric, "metric", METRICS)
+    if metric is not None:
+        one_of(metric, "metric", METRICS)
     clusterer = clustering if hasattr(clustering, "fit_predict") else None
     if clusterer is None and clustering is not None:
         one_of(clustering, "clustering", CLUSTERINGS)
     budget = parse_memory(memory)
-    source = (
-        vectors
-        if isinstance(vectors, Source)
-        else open_source(
-            vectors,
-            dtype=dtype,
-            columns=columns,
-            ids=ids,
-            keys=keys,
-            attributes=attributes,
-            missing=missing,
-            chunk_bytes=min(budget // 16, _MOST_CHUNK_BYTES),
-        )
-    )
+    reading = {"dtype": dtype, "columns": columns, "missing": missing, "metric": metric}
+    labels = {"ids": ids, "keys": keys, "attributes": attributes}
+    source = vectors if isinstance(vectors, Source) else open_rows(vectors, budget, **reading, **labels)
+    metric = metric or stated_metric(source.stated_metric)
     check_layout(metric, source.dimensions, source.dtype)
     requested_block_size = None if block_size is None else parse_size(block_size, "block_size")
     settings = Settings(

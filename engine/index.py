@@ -13,9 +13,10 @@ import numpy as np
 
 from engine.arguments import one_of, parse_memory, switch, whole_number
 from engine.catalog import Snapshot, Store
-from engine.catalog.arguments import as_ids
+from engine.catalog.intake import open_additions
 from engine.errors import ClosedIndexError, InvalidInputError
-from engine.formats import Chunk, Source, open_source
+from engine.formats import Chunk, Source
+from engine.formats.labels import as_ids
 from engine.info import Explanation, Info, describe, explanation
 from engine.pairs import Pairs, cross_join, graph_pieces, self_join, whole_graph
 from engine.progress import OnProgress, reporting
@@ -59,6 +60,7 @@ class Index:
             timeout=timeout,
             on_damage=on_damage,
         )
+        self._memory = parse_memory(memory)
         self._on_damage = on_damage
         self._latest_querier: Querier | None = None
         self.io = TotalIO()
@@ -79,10 +81,19 @@ class Index:
     def __len__(self) -> int:
         return self.snapshot.rows
 
+    def _queried(self) -> Snapshot:
+        """The snapshot, for anything but reading all rows out."""
+        if self._on_damage is not None:
+            raise InvalidInputError(
+                "A handle opened with on_damage= may lack rows or deletions, so it answers no query. "
+                "Read the rows out with chunks() and build a new index, or open it without on_damage=."
+            )
+        return self._store.snapshot
+
     def _querier(self) -> Querier:
         snapshot, querier = self._store.snapshot, self._latest_querier
         if querier is None or querier.snapshot is not snapshot:
-            querier = self._latest_querier = Querier(snapshot, self.io)
+            querier = self._latest_querier = Querier(self._queried(), self.io)
         return querier
 
     def search(
@@ -107,7 +118,7 @@ class Index:
         max_distance
             Leave out rows farther than this.
         where
-            A SQL condition on attributes, such as `"year >= 1990"`.
+            A SQL condition on attributes, `id` and `key`, such as `"year >= 1990"`.
         allow
             Return only these ids.
         strategy
@@ -170,7 +181,7 @@ class Index:
     ) -> Iterator[tuple[float, int]]:
         """Every row as (distance, id), nearest first, found as they are asked for."""
         querier = self._querier()
-        allow = None if allow is None else as_ids(allow, "allow").copy()
+        allow = None if allow is None else as_ids(allow, "allow")
         querier.snapshot.select(where, allow)  # a bad filter fails here, not at the first hit
         return querier.nearest(self._one_row(querier, query), where, allow)
 
@@ -181,6 +192,7 @@ class Index:
 
         Left ids are this index's, and right ids the other's. Without `other`, each pair of this
         index's rows comes once, the lesser id on the left. Chunks are in no particular order.
+        Indexes that were built from tables have their coordinates matched by name.
         """
         querier = self._querier()
         radius = checked_limit(radius, "radius", querier.snapshot.settings.metric)
@@ -221,20 +233,20 @@ class Index:
 
     def get(self, ids: Any) -> np.ndarray:
         """The stored rows, bit for bit. An unknown id is an error."""
-        return self.snapshot.get(ids)
+        return self._queried().get(ids)
 
     def attributes(self, ids: Any) -> pa.Table:
         """The attributes of these ids, a row for each."""
-        return self.snapshot.attributes(ids)
+        return self._queried().attributes(ids)
 
     def keys_of(self, ids: Any) -> np.ndarray:
         """The keys of these ids, as an array of Python strings."""
-        keys: np.ndarray = np.array(self.snapshot.keys_of(ids).to_pylist(), object)
+        keys: np.ndarray = np.array(self._queried().keys_of(ids).to_pylist(), object)
         return keys
 
     def ids_of(self, keys: Any) -> np.ndarray:
         """The ids of these keys. An unknown key is an error."""
-        return self.snapshot.ids_of(keys)
+        return self._queried().ids_of(keys)
 
     def chunks(self) -> Iterator[Chunk]:
         """Every row, with its id, key and attributes, in bounded memory and no particular order."""
@@ -249,27 +261,45 @@ class Index:
         for pages in (*(part.segment.pages for part in snapshot.stored), *snapshot.column_pages):
             pages.evict()
 
-    def _source(self, vectors: Any, **labels: Any) -> Source:
-        settings = self.snapshot.settings
-        return open_source(
-            vectors,
-            dtype=settings.dtype,
-            exact=True,
-            dimensions=settings.dimensions,
-            layout=self.snapshot.layout_for_adding,
-            **labels,
+    def _source(self, vectors: Any, **options: Any) -> Source:
+        return open_additions(self.snapshot, vectors, self._memory, **options)
+
+    def add(
+        self,
+        vectors: Any,
+        ids: Any = None,
+        keys: Any = None,
+        attributes: Any = None,
+        *,
+        columns: Any = None,
+        missing: str = "error",
+    ) -> np.ndarray:
+        """Add rows, durably, and return their ids. An id or key that exists is an error.
+
+        The arguments are those of `engine.build`. A table is read with the build's columns by default.
+        """
+        return self.put(
+            self._source(vectors, ids=ids, keys=keys, attributes=attributes, columns=columns, missing=missing)
         )
 
-    def add(self, vectors: Any, ids: Any = None, keys: Any = None, attributes: Any = None) -> np.ndarray:
-        """Add rows, durably, and return their ids. An id or key that exists is an error."""
-        return self.put(self._source(vectors, ids=ids, keys=keys, attributes=attributes))
-
-    def upsert(self, vectors: Any, ids: Any = None, keys: Any = None, attributes: Any = None) -> np.ndarray:
+    def upsert(
+        self,
+        vectors: Any,
+        ids: Any = None,
+        keys: Any = None,
+        attributes: Any = None,
+        *,
+        columns: Any = None,
+        missing: str = "error",
+    ) -> np.ndarray:
         """Add or replace rows by id or key, and return their ids. Attributes that are not given are kept."""
-        return self.put(self._source(vectors, ids=ids, keys=keys, attributes=attributes), replace=True)
+        source = self._source(
+            vectors, ids=ids, keys=keys, attributes=attributes, columns=columns, missing=missing
+        )
+        return self.put(source, replace=True)
 
     def put(self, source: Source, replace: bool = False) -> np.ndarray:
-        """`add`, or `upsert` if `replace`, for an input opened with `engine.formats.open_source`."""
+        """`add`, or `upsert` if `replace`, for an input opened with `open_additions`."""
         self._latest_querier = None
         return self._store.upsert(source) if replace else self._store.add(source)
 

@@ -1,12 +1,50 @@
 """What each metric asks of its rows. The distances themselves are in `engine.kernels.distances`."""
 
+import warnings
+from collections.abc import Iterable
+
 import numpy as np
 
 from engine.errors import InvalidInputError
-from engine.settings import MAX_LATITUDE, MAX_LONGITUDE
+from engine.formats import GuessWarning
+from engine.settings import MAX_LATITUDE, MAX_LONGITUDE, METRICS
 
 _CHECKED_METRICS = ("cosine", "haversine", "hamming")
 """Those that cannot measure every finite row."""
+_OTHER_NAMES = {"angular": "cosine", "l2": "euclidean", "l1": "manhattan"}
+_OTHER_NAMES |= dict.fromkeys(("dot", "ip"), "inner_product")
+# A column that is constant over this many rows is so by nature, like an image's corner, not by chance.
+_ROWS_FOR_A_CONSTANT = 32
+
+
+def stated_metric(word: str | None) -> str:
+    """The metric for an input that names its distance with this word, or with none."""
+    metric = "euclidean" if word is None else _OTHER_NAMES.get(word.lower(), word.lower())
+    if metric not in METRICS:
+        raise InvalidInputError(
+            f"The file says that its distance is {word!r}, which is none of {', '.join(METRICS)}. "
+            "Choose one with metric= (--metric)."
+        )
+    return metric
+
+
+def check_spread(chunks: Iterable[np.ndarray]) -> None:
+    """Refuse to fix seuclidean's scales for ever from rows that are too few to show them."""
+    rows, origin, varies = 0, None, np.zeros(1, bool)
+    for vectors in filter(len, chunks):
+        origin = vectors[0].copy() if origin is None else origin
+        rows, varies = rows + len(vectors), varies | (vectors != origin).any(axis=0)
+        if varies.all():
+            return
+    if not rows:
+        return
+    found = f"dimension {varies.argmin()} has one value in all {rows:,} row(s)"
+    if rows < _ROWS_FOR_A_CONSTANT or not varies.any():
+        raise InvalidInputError(
+            f"seuclidean keeps the deviations of its first rows as scales, but {found}. "
+            "Begin with more rows, or pass scales= (--scales) to build."
+        )
+    warnings.warn(f"For seuclidean, {found}, so its scale is 1. Set it with scales=.", GuessWarning, 2)
 
 
 def check_layout(metric: str, dimensions: int, dtype: np.dtype) -> None:
@@ -17,8 +55,8 @@ def check_layout(metric: str, dimensions: int, dtype: np.dtype) -> None:
         )
     if metric == "hamming" and dtype != np.uint8:
         raise InvalidInputError(
-            f"hamming needs bits packed into uint8, not {dtype}: use numpy.packbits(rows, axis=1), "
-            'or dtype="uint8" if they are packed already'
+            f"hamming needs bits packed into unsigned integers, not {dtype}: use "
+            'numpy.packbits(rows, axis=1), or dtype="uint8" if they are packed already'
         )
 
 

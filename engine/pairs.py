@@ -1,11 +1,14 @@
 """Queries whose queries are an index's own rows: radius joins and neighbour graphs."""
 
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
 from engine.catalog import Part, masks
 from engine.errors import InvalidInputError, ResultTooLargeError
+from engine.formats import GuessWarning
+from engine.formats.columns import Layout, Names, listing
 from engine.querying import Querier
 from engine.results import GraphResult
 from engine.search.plan import MOST_HITS, Plan, too_large
@@ -27,10 +30,22 @@ def _live_rows(part: Part) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]
             yield positions[is_live], vectors[is_live], ids[is_live]
 
 
-def _pairs(plan: Plan, part: Part, radius: float, threads: int | None, later_only: bool) -> Iterator[Pairs]:
-    """The part's rows against a plan, in batches sized to keep the pairs in memory bounded."""
+def _pairs(
+    plan: Plan,
+    part: Part,
+    radius: float,
+    threads: int | None,
+    later_only: bool,
+    order: np.ndarray | None = None,
+) -> Iterator[Pairs]:
+    """The part's rows against a plan, in batches sized to keep the pairs in memory bounded.
+
+    `order` rearranges their dimensions.
+    """
     batch = _FIRST_BATCH
     for positions, vectors, ids in _live_rows(part):
+        if order is not None:
+            vectors = np.ascontiguousarray(vectors.take(order, axis=1))
         windows = np.column_stack([positions + 1, np.full_like(positions, part.segment.positions)])
         start = 0
         while start < len(ids):
@@ -73,12 +88,36 @@ def cross_join(left: Querier, right: Querier, radius: float, threads: int | None
                 f"a join needs the same {name} in both indexes, "
                 f"not {getattr(ours, name)} and {getattr(theirs, name)}"
             )
-    if ours.scales and theirs.scales and ours.scales != theirs.scales:
+    order = _matching_order(left.snapshot.layout, right.snapshot.layout, ours.dimensions)
+    if (
+        ours.scales
+        and theirs.scales
+        and np.take(ours.scales, range(ours.dimensions) if order is None else order).tolist()
+        != list(theirs.scales)
+    ):
         raise InvalidInputError(
             "a join needs the same scales in both indexes: build one with scales=other.info.scales"
         )
     plan = right.plan(Request(WITHIN))
-    return (pairs for part in left.snapshot.parts for pairs in _pairs(plan, part, radius, threads, False))
+    return (
+        pairs for part in left.snapshot.parts for pairs in _pairs(plan, part, radius, threads, False, order)
+    )
+
+
+def _matching_order(left: Layout | None, right: Layout | None, dimensions: int) -> np.ndarray | None:
+    """For each of the right index's dimensions, the left's of that name. None to match by position."""
+    ours, theirs = ((layout or {}).get("columns") or () for layout in (left, right))
+    if ours == theirs or len(ours) != len(theirs) or len(ours) < 2:
+        return None
+    found = [place for place in map(Names(ours).find, theirs) if place is not None]
+    both = f"The coordinates of one index are {listing(ours)}, and those of the other {listing(theirs)}"
+    if not found:
+        warnings.warn(f"{both}. They are matched in that order.", GuessWarning, stacklevel=4)
+        return None
+    if len(set(found)) < len(ours):
+        raise InvalidInputError(f"{both}. A join needs the same names: rename them, and build one again.")
+    # A column of 64 bits is eight dimensions.
+    return np.arange(dimensions).reshape(len(ours), -1)[found].reshape(-1)
 
 
 def graph_pieces(querier: Querier, k: int, threads: int | None) -> Iterator[GraphResult]:

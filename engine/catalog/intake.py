@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,14 +15,38 @@ from engine.catalog.export import Rows
 from engine.catalog.manifest import NO_IDS, Definition
 from engine.catalog.snapshot import Snapshot
 from engine.errors import InvalidInputError
-from engine.metrics import check_rows
+from engine.formats import Chunk, Source, open_source
+from engine.formats.chunk import chunk_bytes_for
+from engine.metrics import check_rows, check_spread
+from engine.segment.layout import MAX_POSITIONS
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from engine.formats import Chunk, Source
 
 ID_LIMIT = 1 << 63
+
+
+def open_rows(vectors: Any, memory: int, **options: Any) -> Source:
+    """An input that is to become one segment within `memory`. `options` are those of `open_source`."""
+    return open_source(vectors, most_rows=MAX_POSITIONS, chunk_bytes=chunk_bytes_for(memory), **options)
+
+
+def open_additions(
+    snapshot: Snapshot, vectors: Any, memory: int, exact: bool = True, **options: Any
+) -> Source:
+    """An input that is read as the build's was."""
+    settings = snapshot.settings
+    return open_rows(
+        vectors,
+        memory,
+        dtype=settings.dtype,
+        exact=exact,
+        dimensions=settings.dimensions,
+        metric=settings.metric,
+        layout=snapshot.layout_for_adding,
+        **options,
+    )
 
 
 class Mode(Enum):
@@ -55,6 +79,7 @@ class Intake:
         first = next(chunks)
         self.definition = self._definition_for(first)
         self._chunks = chain([first], chunks)
+        self._first_schema = None if first.attributes is None else first.attributes.schema
 
     def rows(self) -> Iterator[Rows]:
         """The rows, in chunks that are not empty and may be views of the caller's arrays."""
@@ -62,14 +87,17 @@ class Intake:
             if not len(chunk.vectors):
                 continue
             check_rows(chunk.vectors, self.definition.settings.metric, chunk.row_numbers)
-            keys = None if chunk.keys is None else _plain_keys(chunk.keys)
-            ids, existing = self._identify(chunk, keys)
+            if chunk.attributes is not None:
+                self._require_same_order(chunk.attributes.schema)
+            ids, existing = self._identify(chunk, chunk.keys)
             if chunk.ids is not None or self._mode is Mode.BUILD:
                 self.next_id = max(self.next_id, int(ids.max()) + 1)
             if self._mode is not Mode.BUILD:
                 self.ids.append(ids)
             yield Rows(
-                ids, chunk.vectors, self._columns(chunk, keys, existing) if self.definition.schema else None
+                ids,
+                chunk.vectors,
+                self._columns(chunk, chunk.keys, existing) if self.definition.schema else None,
             )
 
     def _definition_for(self, chunk: Chunk) -> Definition:
@@ -89,11 +117,24 @@ class Intake:
         schema = widen(
             known, old.has_keys, has_keys, None if chunk.attributes is None else chunk.attributes.schema
         )
-        if schema.equals(known):
+        if schema.equals(known, check_metadata=True):
             return old
         return replace(
             old, has_keys=has_keys, attribute_names=tuple(schema.names[has_keys:]), schema=encode(schema)
         )
+
+    def _require_same_order(self, given: pa.Schema) -> None:
+        """The first chunk's ordered categories are the ones that are kept, so later ones must agree."""
+        if given.equals(self._first_schema, check_metadata=True):
+            return
+        from engine.attributes.schema import decode, widen
+
+        known, has_keys = decode(self.definition.schema), self.definition.has_keys
+        for old, new in zip(known, widen(known, has_keys, has_keys, given), strict=True):
+            if old.metadata and old.metadata != new.metadata:
+                raise InvalidInputError(
+                    f"The ordered categories of {old.name!r} differ within the input. Give them one order."
+                )
 
     def _identify(self, chunk: Chunk, keys: pa.Array | None) -> tuple[IntArray, IntArray | None]:
         """The rows' ids and, in an upsert, the same with -1 for the new ones."""
@@ -164,7 +205,7 @@ def require_distinct(rows: Rows, has_keys: bool) -> None:
         raise InvalidInputError(f"The id {repeats[0]} is given to more than one row. Ids must be unique.")
 
 
-def _plain_keys(keys: pa.Array) -> pa.Array:
-    import pyarrow as pa
-
-    return keys if keys.type == pa.string() else keys.cast(pa.string())
+def check_first_scales(snapshot: Snapshot) -> None:
+    """For a snapshot whose scales were taken from its rows. A column without any spread was given 1."""
+    if 1.0 in (snapshot.settings.scales or ()):
+        check_spread(chunk.vectors for chunk in snapshot.chunks())

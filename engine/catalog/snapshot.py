@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from engine.arrays import IntArray
 from engine.catalog import masks
-from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.caching import RecentValues, lazy
 from engine.catalog.export import live_chunks
 from engine.catalog.folder import CATALOG
@@ -22,6 +21,7 @@ from engine.catalog.masks import Mask
 from engine.catalog.part import KEPT_CONDITIONS, Match, OnDamage, Part, StoredPart
 from engine.catalog.pending import Pending
 from engine.errors import InvalidInputError
+from engine.formats.labels import as_ids, as_keys
 from engine.settings import FORMAT_VERSION
 
 if TYPE_CHECKING:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from engine.arrays import IntArray
-from engine.catalog.arguments import as_ids, as_keys
 from engine.catalog.commits import Commit, is_latest, read_commit
 from engine.catalog.database import Database
 from engine.catalog.draft import Draft
@@ -22,6 +21,7 @@ from engine.catalog.manifest import Summary
 from engine.catalog.part import OnDamage
 from engine.catalog.snapshot import Snapshot
 from engine.errors import ClosedIndexError, EngineError, InvalidInputError, ReadOnlyIndexError
+from engine.formats.labels import as_ids, as_keys
 from engine.progress import OnProgress
 from engine.segment import BuildOptions
 from engine.system import files, process

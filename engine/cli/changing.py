@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import time
-import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -17,33 +16,15 @@ from engine.cli.options import UsageError, exactly_one, lines_of, listed_ids, nu
 from engine.cli.terminal import byte_size, counted, duration, print_json, say
 from engine.settings import CLUSTERINGS, METRICS, STORED_TYPES, TREES
 
-if TYPE_CHECKING:
-    from engine.formats import Source
-
 
 def _choice(names: tuple[str, ...], lead: str = "") -> Any:
     return Option(metavar="NAME", help=f"{lead}{', '.join(names)}.")
 
 
-def _leave_unused_columns_to_description() -> None:
-    """The lines printed after the last chunk name them, so a warning would only repeat it."""
-    from engine.formats import UnusedColumnsWarning
-
-    warnings.simplefilter("ignore", UnusedColumnsWarning)
-
-
-def _open_input(files: list[Path], memory: str, **options: Any) -> Source:
-    from engine.formats import open_source
-    from engine.formats.chunk import CHUNK_BYTES
-
-    chunk_bytes = min(parse_memory(memory) // 16, CHUNK_BYTES)
-    return open_source(files[0] if len(files) == 1 else files, chunk_bytes=chunk_bytes, **options)
-
-
 def build(
-    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Files of rows: arrays or tables.")],
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Files of rows, or folders of Parquet.")],
     index: Annotated[Path, Argument(metavar="INDEX", help="The folder to make.")],
-    metric: Annotated[str, _choice(METRICS)] = "euclidean",
+    metric: Annotated[str | None, _choice(METRICS, "By default euclidean, or an HDF5 file's own: ")] = None,
     tree: Annotated[str, _choice(TREES)] = "ctree",
     clustering: Annotated[str, _choice(CLUSTERINGS, "The top level: ")] = "auto",
     dtype: Annotated[str | None, _choice(STORED_TYPES, "Store as this type: ")] = None,
@@ -62,14 +43,16 @@ def build(
     header: shared.Header = None,
     separator: shared.Separator = None,
     decimal: shared.Decimal = None,
+    quote: shared.Quote = None,
+    skip: shared.Skip = None,
     scheduler: shared.Scheduler = None,
     shards: Annotated[int | None, Option(min=1, metavar="N", help="With --scheduler: how many.")] = None,
 ) -> None:
     """Build an index from files."""
-    _leave_unused_columns_to_description()
+    shared.leave_warnings_to_description()
     if shards is not None and scheduler is None:
         raise UsageError("--shards needs --scheduler.")
-    reading: dict[str, Any] = text_options(header, separator, decimal) | {
+    reading: dict[str, Any] = text_options(header, separator, decimal, quote, skip) | {
         "dtype": dtype,
         "columns": columns,
         "ids": id_column,
@@ -91,7 +74,9 @@ def build(
     }
     started = time.perf_counter()
     if scheduler is None:
-        source = _open_input(inputs, memory, **reading)
+        from engine.catalog.intake import open_rows
+
+        source = open_rows(inputs, parse_memory(memory), metric=metric, **reading)
         with engine.build(index, source, progress=True, **settings) as built:
             info, description = built.info, source.describe()
     else:
@@ -120,29 +105,31 @@ def add(
     header: shared.Header = None,
     separator: shared.Separator = None,
     decimal: shared.Decimal = None,
+    quote: shared.Quote = None,
+    skip: shared.Skip = None,
     dtype: Annotated[
         str | None, Option(metavar="NAME", help="The index's type, to allow rounding values to it.")
     ] = None,
 ) -> None:
     """Add rows from files, all or none."""
-    _leave_unused_columns_to_description()
+    from engine.catalog.intake import open_additions
+
+    shared.leave_warnings_to_description()
     with open_index(index, writable=True, memory=memory, timeout=timeout) as opened:
         info = opened.info
         if dtype not in (None, info.dtype.name):
             raise UsageError(f"--dtype must be the index's type, {info.dtype}, not {dtype!r}.")
-        source = _open_input(
+        source = open_additions(
+            opened.snapshot,
             inputs,
-            memory,
-            dtype=info.dtype,
+            parse_memory(memory),
             exact=dtype is None,
-            dimensions=info.dimensions,
-            layout=opened.snapshot.layout_for_adding,
             columns=columns,
             ids=id_column,
             keys=key_column,
             attributes=attributes,
             missing=missing,
-            **text_options(header, separator, decimal),
+            **text_options(header, separator, decimal, quote, skip),
         )
         # The count is taken inside the transaction, where no other writer can change it.
         with opened.transaction():

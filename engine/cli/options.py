@@ -1,10 +1,11 @@
 """Arguments that several commands share, and the reading of lists typed as text."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option, TyperException
+from typer import Argument, BadParameter, Option
 
 from engine.errors import InvalidInputError
 
@@ -13,10 +14,11 @@ MAX_K = 100_000_000
 _COLUMNS, _TEXT, _OUTPUT = "Columns of a table", "Text files, where their first lines leave a doubt", "Output"
 
 
-class UsageError(TyperException):
+class UsageError(BadParameter):
     """Options that do not go together."""
 
-    exit_code = 2
+    def format_message(self) -> str:
+        return self.message
 
 
 def _text(name: str, metavar: str, help: str, panel: str | None = None, *aliases: str) -> Any:
@@ -48,6 +50,8 @@ Header = Annotated[
     bool | None, Option("--header/--no-header", help="Whether the first row is names.", rich_help_panel=_TEXT)
 ]
 Separator = Annotated[str | None, _text("--separator", "CHAR", r"Between cells; \t is a tab.", _TEXT)]
+Quote = Annotated[str | None, _text("--quote", "CHAR", 'Around cells: ", or none if quotes are text.', _TEXT)]
+Skip = Annotated[int | None, _text("--skip", "N", "Lines above the header or the first row.", _TEXT)]
 Decimal = Annotated[str | None, _text("--decimal", "CHAR", "The decimal mark: a point or a comma.", _TEXT)]
 
 QueriesPath = Annotated[
@@ -56,7 +60,7 @@ QueriesPath = Annotated[
 Vector = Annotated[str | None, _text("--vector", "LIST", 'One query, such as "1,2.5,3", instead of a file.')]
 K = Annotated[int | None, Option("-k", "--k", metavar="N", min=1, max=MAX_K, help="How many; by default 10.")]
 Radius = Annotated[float | None, Option(metavar="R", help="Every row at most this far, instead of -k.")]
-Where = Annotated[str | None, _text("--where", "SQL", 'A condition on attributes, such as "year < 1990".')]
+Where = Annotated[str | None, _text("--where", "SQL", 'A condition on attributes, id or key: "year < 1990".')]
 Strategy = Annotated[str, _text("--strategy", "NAME", "auto, best-first, mds, ads or ods.")]
 MaxPages = Annotated[
     int | None, Option(min=1, metavar="N", help="Read no more pages for a query; nearer rows may be missed.")
@@ -85,9 +89,20 @@ def refuse_with(name: str, options: dict[str, Any]) -> None:
         raise UsageError(f"{name} does not go with {' or '.join(clashing)}.")
 
 
-def text_options(header: bool | None, separator: str | None, decimal: str | None) -> dict[str, Any]:
+def text_options(
+    header: bool | None, separator: str | None, decimal: str | None, quote: str | None, skip: int | None
+) -> dict[str, Any]:
     """Arguments for `open_source` and `open_queries`. A tab is hard to type."""
-    return {"header": header, "separator": "\t" if separator == r"\t" else separator, "decimal": decimal}
+    separator = "\t" if separator == r"\t" else separator
+    return {"header": header, "separator": separator, "decimal": decimal, "quote": quote, "skip": skip}
+
+
+def leave_warnings_to_description() -> None:
+    """The lines printed after the last chunk say how a file was read, so a warning would only repeat it."""
+    from engine.formats import GuessWarning, UnusedColumnsWarning
+
+    warnings.simplefilter("ignore", UnusedColumnsWarning)
+    warnings.filterwarnings("ignore", category=GuessWarning, module=r"engine\.formats")
 
 
 def numbers(text: str, option: str) -> list[float]:
@@ -117,7 +132,8 @@ def listed_ids(lists: list[str] | None, file: Path | None) -> list[int] | None:
     items = [item for each in lists or () for item in each.split(",")] + (lines_of(file) if file else [])
     ids = []
     for item in filter(None, map(str.strip, items)):
-        if not re.fullmatch("[0-9]{1,19}", item) or int(item) >= 2**63:
+        whole = re.fullmatch(r"([0-9]{1,19})(\.0*)?", item)
+        if not whole or int(whole[1]) >= 2**63:
             raise InvalidInputError(f"{item[:40]!r} is not an id. Ids are whole numbers from 0 below 2^63.")
-        ids.append(int(item))
+        ids.append(int(whole[1]))
     return ids

@@ -93,7 +93,7 @@ class _Preview:
         import pyarrow as pa
 
         from engine.display import python_values
-        from engine.formats.columns import is_number
+        from engine.formats.arrow import is_number
 
         if not self._rows:
             return

@@ -26,15 +26,18 @@ DEFAULT_K = 10
 
 
 def _query_opener(
-    dimensions: int, layout: Any, file: Path | None, vector: str | None, **reading: Any
+    info: Any, layout: Any, file: Path | None, vector: str | None, **reading: Any
 ) -> Callable[[], Source]:
     """A function that starts a pass over the file, or over the one vector."""
     import numpy as np
 
     from engine.formats import open_queries
 
+    dimensions = info.dimensions
     if vector is None:
-        return partial(open_queries, file, dimensions=dimensions, layout=layout, **reading)
+        return partial(
+            open_queries, file, dimensions=dimensions, layout=layout, metric=info.metric, **reading
+        )
     values = numbers(vector, "--vector")
     if len(values) != dimensions:
         names = (layout or {}).get("columns") or ()
@@ -74,6 +77,8 @@ def query(
     header: shared.Header = None,
     separator: shared.Separator = None,
     decimal: shared.Decimal = None,
+    quote: shared.Quote = None,
+    skip: shared.Skip = None,
 ) -> None:
     """Find each query's k nearest rows, or all rows within a radius."""
     exactly_one({"a file of queries": queries, "--vector": vector})
@@ -93,14 +98,15 @@ def query(
         "strategy": strategy,
         "threads": threads,
     }
-    reading = text_options(header, separator, decimal) | {"columns": columns, "missing": missing}
+    reading = text_options(header, separator, decimal, quote, skip) | {"columns": columns, "missing": missing}
 
     from engine.cli.batches import Batches
 
+    shared.leave_warnings_to_description()
     opened, layout = open_for_queries(index, scheduler)
     with opened:
         info = opened.info
-        open_queries = _query_opener(info.dimensions, layout, queries, vector, **reading)
+        open_queries = _query_opener(info, layout, queries, vector, **reading)
         source = open_queries()
         total = source.rows
         if total is None and has_row_per_query(output, format):
@@ -159,6 +165,8 @@ def explain(
     header: shared.Header = None,
     separator: shared.Separator = None,
     decimal: shared.Decimal = None,
+    quote: shared.Quote = None,
+    skip: shared.Skip = None,
 ) -> None:
     """Show the rows that each level removes for one query, and the pages that it reads."""
     exactly_one({"a file of queries": queries, "--vector": vector, "--id": id})
@@ -168,8 +176,8 @@ def explain(
         if id is not None:
             point = opened.get([id])[0]
         else:
-            reading = text_options(header, separator, decimal) | {"columns": columns}
-            opener = _query_opener(opened.info.dimensions, opened.snapshot.layout, queries, vector, **reading)
+            reading = text_options(header, separator, decimal, quote, skip) | {"columns": columns}
+            opener = _query_opener(opened.info, opened.snapshot.layout, queries, vector, **reading)
             point = _numbered_row(opener(), row)
         found = opened.explain(
             point, k or DEFAULT_K, radius=radius, where=where, strategy=strategy, max_pages=max_pages

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -19,15 +19,15 @@ from engine.distributed.cluster import Cluster, Job
 from engine.distributed.folder import MOST_SHARDS, Shard, attempt_path, new_build
 from engine.distributed.index import ShardedIndex
 from engine.errors import InvalidInputError
-from engine.formats import Chunk, UnusedColumnsWarning, open_source
-from engine.formats.chunk import CHUNK_BYTES
+from engine.formats import Chunk, GuessWarning, UnusedColumnsWarning, open_source
+from engine.formats.chunk import chunk_bytes_for
 from engine.formats.columns import Layout
-from engine.formats.files import FileOptions
-from engine.formats.labels import as_attributes, as_ids, as_keys, names_columns
+from engine.formats.inputs import open_input
+from engine.formats.labels import as_keys, names_columns, new_ids
+from engine.formats.source import TEXT_OPTIONS, file_options
+from engine.metrics import check_spread, stated_metric
 from engine.progress import OnProgress, reporting
 from engine.sketch.extent import Extent
-
-_row = "row {}".format
 
 
 def build(
@@ -38,7 +38,7 @@ def build(
     shards: int | None = None,
     tree: str = "ctree",
     clustering: Any = "auto",
-    metric: str = "euclidean",
+    metric: str | None = None,
     dtype: Any = None,
     block_size: int | str | None = None,
     sketches: bool = True,
@@ -56,6 +56,8 @@ def build(
     header: bool | None = None,
     separator: str | None = None,
     decimal: str | None = None,
+    quote: str | None = None,
+    skip: int | None = None,
 ) -> ShardedIndex:
     """Build a sharded index on a cluster's workers, all or nothing, and open it.
 
@@ -66,7 +68,7 @@ def build(
     path
         A directory on storage that the client and all workers see under the same name.
     source
-        A file or a list of files on that storage, or an (n, d) Dask array.
+        A file, a folder or a list of those on that storage, or an (n, d) Dask array.
     client
         A `dask.distributed.Client`, or a scheduler's address. By default, the current client.
     shards
@@ -75,16 +77,16 @@ def build(
         For each shard that is being built.
     threads
         For each shard. By default, its share of its worker's.
-    header, separator, decimal
+    header, separator, decimal, quote, skip
         For text files, where their first lines leave a doubt.
     """
     if shards is not None and whole_number(shards, "shards") > MOST_SHARDS:
         raise InvalidInputError(f"shards is {shards:,}, and the most is {MOST_SHARDS:,}. Use larger shards.")
     source, overwrite = _checked_source(source), switch(overwrite, "overwrite")
     named, given = _split_labels({"ids": ids, "keys": keys, "attributes": attributes})
-    reading = named | {"dtype": dtype, "columns": columns, "missing": missing}
-    reading |= {"header": header, "separator": separator, "decimal": decimal}
-    reading["chunk_bytes"] = min(parse_memory(memory) // 16, CHUNK_BYTES)
+    reading = named | {"dtype": dtype, "columns": columns, "missing": missing, "metric": metric}
+    reading |= {"header": header, "separator": separator, "decimal": decimal, "quote": quote, "skip": skip}
+    reading["chunk_bytes"] = chunk_bytes_for(parse_memory(memory))
     options = {"tree": tree, "clustering": clustering, "metric": metric, "block_size": block_size}
     options |= {"sketches": sketches, "scales": scales, "memory": memory, "seed": seed, "threads": threads}
     root, cluster = Path(os.path.realpath(path)), Cluster(client)
@@ -98,7 +100,7 @@ def build(
             for warning in survey.warnings:
                 warnings.warn(warning, stacklevel=2)
             count = max(1, min(int(shards or len(workers)), survey.input.rows))
-            options["scales"] = survey.scales
+            options |= {"metric": survey.metric, "scales": survey.scales}
             if threads is None:
                 options["threads"] = max(1, min(workers.values()) // -(-count // len(workers)))
             built = _build_shards(job, list(workers), count, survey, given, options, new.scratch, report)
@@ -132,6 +134,8 @@ def _checked_source(source: Any) -> Any:
 
 def _split_labels(labels: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those that name columns, and those that give a value for each row."""
+    from engine.formats.arrow import sequence
+
     named, given = {}, {}
     for role, value in labels.items():
         if value is None:
@@ -141,9 +145,12 @@ def _split_labels(labels: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
             continue
         value = value.compute() if hasattr(value, "__dask_graph__") else value
         if role == "attributes":
-            given[role] = as_attributes(value)
+            from engine.formats.tables import GivenAttributes
+
+            table = GivenAttributes(value).take(slice(None), None, str)
+            given[role] = table if table.num_columns else None
         else:
-            given[role] = as_ids(value, _row) if role == "ids" else as_keys(value, _row)
+            given[role] = new_ids(value) if role == "ids" else as_keys(sequence(value, "keys"))
     return named, {role: value for role, value in given.items() if value is not None}
 
 
@@ -161,6 +168,7 @@ class _Survey:
 
     input: inputs.FilesInPlace | inputs.CopiedRows
     layout: Layout | None
+    metric: str
     scales: tuple[float, ...] | None
     notes: list[str]
     warnings: list[Warning]
@@ -170,10 +178,21 @@ def _survey(
     paths: list[str], reading: dict[str, Any], given: dict[str, Any], options: dict[str, Any], scratch: Path
 ) -> _Survey:
     """Open the input as `engine.build` would. It is read through only for means, scales or a copy."""
-    trial = attempt_path(scratch)
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UnusedColumnsWarning)
-        source = open_source(paths, **reading | given)
+        warnings.simplefilter("always")
+        survey = _surveyed(paths, reading, given, options, scratch)
+    told = [each.message for each in caught if isinstance(each.message, UnusedColumnsWarning | GuessWarning)]
+    return replace(survey, warnings=[*told])
+
+
+def _surveyed(
+    paths: list[str], reading: dict[str, Any], given: dict[str, Any], options: dict[str, Any], scratch: Path
+) -> _Survey:
+    files = open_input(
+        paths, file_options("train", None, None, {name: reading[name] for name in TEXT_OPTIONS})
+    )
+    source, trial = open_source(files, **reading | given), attempt_path(scratch)
+    options = options | {"metric": options["metric"] or stated_metric(source.stated_metric)}
     # An index of no rows finds a bad option before any work is done.
     with building.build(trial, np.empty((0, source.dimensions), source.dtype), **options) as index:
         settings = index.snapshot.settings
@@ -188,22 +207,20 @@ def _survey(
         return chunk
 
     chunks = map(measure, source.chunks())
-    text_options = FileOptions("train", reading["header"], reading["separator"], reading["decimal"])
-    counts = [count for path in paths if (count := inputs.seekable_rows(path, text_options)) is not None]
     rows: inputs.FilesInPlace | inputs.CopiedRows
-    if len(counts) < len(paths):
+    if not files.seekable:
         rows, notes = inputs.CopiedRows.write(chunks, scratch), source.describe()
     else:
         if needs_scales:
             deque(chunks, 0)
-        means = {"means": source.layout.get("means")} if source.layout else None
-        rows = inputs.FilesInPlace(
-            paths, counts, reading | {"dimensions": source.dimensions, "layout": means}
-        )
+        means = {name: value for name, value in (source.layout or {}).items() if name == "means"}
+        rows = inputs.FilesInPlace(files, reading | {"layout": means})
         # The last line counts dropped or filled values, of rows that have not been read.
         notes = source.describe()[: None if reading["missing"] == "error" else -1]
-    unused = [each.message for each in caught if isinstance(each.message, UnusedColumnsWarning)]
-    return _Survey(rows, source.layout, extent.scales() if measured else settings.scales, notes, [*unused])
+    scales = extent.scales() if measured else settings.scales
+    if measured and scales and 1.0 in scales:
+        check_spread(chunk.vectors for chunk in rows.chunks(0, rows.rows, {}))
+    return _Survey(rows, source.layout, settings.metric, scales, notes, [])
 
 
 @dataclass(frozen=True)

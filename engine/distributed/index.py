@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from engine.catalog.arguments import as_ids, as_keys
 from engine.distributed import merging, shards
 from engine.distributed.cluster import Cluster
 from engine.distributed.folder import Shard, read_manifest
@@ -23,6 +22,7 @@ from engine.distributed.shards import ShardedInfo
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import read_queries
 from engine.formats.columns import Layout
+from engine.formats.labels import as_ids, as_keys
 from engine.metrics import check_rows
 from engine.results import RadiusResult, SearchResult
 from engine.search.plan import MOST_HITS, too_large
@@ -60,7 +60,9 @@ class _Version:
     layout: Layout | None
 
     def checked(self, queries: Any) -> np.ndarray:
-        rows = read_queries(queries, dimensions=self.info.dimensions, layout=self.layout)
+        rows = read_queries(
+            queries, dimensions=self.info.dimensions, layout=self.layout, metric=self.info.metric
+        )
         check_rows(rows, self.info.metric)
         return rows
 

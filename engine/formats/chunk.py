@@ -13,6 +13,11 @@ Array = NDArray[Any]
 CHUNK_BYTES = 16 << 20
 
 
+def chunk_bytes_for(memory: int) -> int:
+    """A chunk is copied several times on its way into an index, and must leave room for the build."""
+    return min(memory // 16, CHUNK_BYTES)
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Consecutive rows of an input, checked.

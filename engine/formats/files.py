@@ -2,64 +2,94 @@
 
 import errno
 import os
-from dataclasses import dataclass
-from pathlib import Path
+import re
+from dataclasses import dataclass, field
+from typing import Any
 
 from engine.errors import InvalidInputError
 from engine.formats import binary
-from engine.formats.parts import ArrayPart, Part
+from engine.formats.parts import LazyArray, Matrix, Part
 
-PARQUET_SUFFIXES = (".parquet", ".pq")
-ARROW_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
-_HDF5_SUFFIXES = (".hdf5", ".h5")
-_ARRAY_SUFFIXES = (".npy", *binary.VECS_TYPES, *binary.BIN_TYPES, *_HDF5_SUFFIXES)
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_UNREAD_SUFFIXES = (".npz", ".json", ".jsonl", ".xls", ".xlsx", ".ods", ".zip", ".xz", ".tar", ".pkl", ".bin")
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_PARQUET = (".parquet", ".pq")
+_ARROW = (".arrow", ".arrows", ".feather", ".ipc")
+_HDF5 = (".hdf5", ".h5")
+_JSON_LINES = (".jsonl", ".ndjson")
+_COUNTED = (*binary.BIN_TYPES, *binary.TRUTH_SUFFIXES)
+_ARCHIVES = {".npz": binary.open_npz, ".safetensors": binary.open_safetensors}
+_BINARY = (".npy", *_ARCHIVES, *binary.VECS_TYPES, *_COUNTED, *_HDF5, *_PARQUET, *_ARROW)
+_UNREAD = (".json", ".xls", ".xlsx", ".ods", ".zip", ".xz", ".tar", ".pkl", ".pt", ".pth")
+# big-ann names the first rows of a file so.
+_CROPPED = re.compile(r"\.crop_nb_([0-9]{1,12})$")
 
 
 @dataclass(frozen=True)
 class FileOptions:
-    """What a file does not always say about itself. None leaves it to be worked out."""
+    """What a file does not always say about itself."""
 
     dataset: str = "train"
-    header: bool | None = None
-    separator: str | None = None
-    decimal: str | None = None
+    dimensions: int | None = None
+    text: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the reader of delimited text."""
 
 
-def open_file(path: str, options: FileOptions, dimensions: int | None = None) -> Part:
-    """Read a file's header. Any suffix that is not known means text."""
+def open_path(path: str, options: FileOptions) -> list[Part]:
+    """Read the header of a file, or of each in a folder. Any suffix that is not known means text."""
+    if os.path.isdir(path):
+        from engine.formats.datasets import open_folder
+
+        return [*open_folder(path)]
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "No such input file", path)
     if not os.path.isfile(path):
+        raise InvalidInputError(f"{path} is not a regular file. Save a pipe's output first.")
+    stem, suffix = os.path.splitext(_CROPPED.sub("", path.lower()))
+    if compression := _COMPRESSIONS.get(suffix):
+        suffix = os.path.splitext(stem)[1]
+    if suffix in _UNREAD:
         raise InvalidInputError(
-            f"{path} is not a regular file. Name the files in a folder, or save a pipe's output first."
+            f"{path}: {suffix} files are not read. Use CSV, JSON Lines, Parquet, .npy or .safetensors."
         )
-    name = Path(path.lower())
-    compressed = name.suffix in COMPRESSIONS
-    suffix = Path(name.stem).suffix if compressed else name.suffix
-    binary_suffixes = (*_ARRAY_SUFFIXES, *PARQUET_SUFFIXES, *ARROW_SUFFIXES)
-    if suffix in _UNREAD_SUFFIXES:
-        raise InvalidInputError(
-            f"{path}: {suffix} files are not read. Use CSV or one of {', '.join(binary_suffixes)}."
-        )
-    if suffix not in binary_suffixes:
-        from engine.formats.text import TextPart
-
-        return TextPart(path, options)
-    if compressed:
+    if compression and suffix in _BINARY:
         raise InvalidInputError(f"{path}: only text is read compressed. Decompress the file first.")
-    if suffix in _ARRAY_SUFFIXES:
-        if suffix in _HDF5_SUFFIXES:
-            return ArrayPart(binary.open_hdf5(path, options.dataset), path)
-        if suffix != ".npy":
-            reader = binary.Vecs if suffix in binary.VECS_TYPES else binary.open_bin
-            return ArrayPart(reader(path, suffix), path)
-        array = binary.open_npy(path)
-        if array.dtype.names is None:
-            return ArrayPart(array.reshape(1, -1) if array.shape == (dimensions,) else array, path)
-    from engine.formats import frames
+    if suffix in _BINARY and suffix not in _PARQUET + _ARROW:
+        return [_open_arrays(path, suffix, options)]
+    from engine.formats import datasets
 
-    if suffix == ".npy":
-        return frames.ArrayColumns(array, path)
-    return frames.ParquetPart(path) if suffix in PARQUET_SUFFIXES else frames.ArrowFilePart(path)
+    if suffix in _BINARY:
+        return [datasets.Parquet(path) if suffix in _PARQUET else datasets.open_arrow(path)]
+    from engine.formats.text import Delimited, JsonLines
+
+    if suffix in _JSON_LINES:
+        return [datasets.Text(JsonLines(path, compression), typed=True)]
+    return [datasets.Text(Delimited(path, compression, **options.text), typed=False)]
+
+
+def _open_arrays(path: str, suffix: str, options: FileOptions) -> Part:
+    array: LazyArray
+    origin = Part()
+    origin.file, origin.seekable = path, suffix != ".npz"
+    if suffix in _ARCHIVES:
+        arrays = {name: array for name, array in _ARCHIVES[suffix](path).items() if array.shape}
+        chosen = arrays if options.dataset not in arrays else {options.dataset: arrays[options.dataset]}
+        if len(chosen) != 1:
+            from engine.formats.frames import Frame
+
+            return Frame(arrays.items(), path)
+        (array,) = chosen.values()
+    elif suffix in _HDF5:
+        array, origin.metric = binary.open_hdf5(path, options.dataset)
+    elif suffix in binary.VECS_TYPES:
+        array = binary.open_vecs(path, suffix)
+    elif suffix in _COUNTED:
+        cropped = _CROPPED.search(path.lower())
+        array = binary.open_bin(path, suffix, int(cropped[1]) if cropped else None)
+    else:
+        array = binary.open_npy(path, options.dimensions)
+    if array.dtype.names and len(array.shape) == 1:
+        from engine.formats.frames import ArrayColumns
+
+        return ArrayColumns(array, origin)
+    matrix = Matrix(array, path, origin.seekable)
+    matrix.metric = origin.metric
+    return matrix

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Set
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -11,62 +12,185 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.formats.chunk import Array
-from engine.formats.files import FileOptions, open_file
-from engine.formats.parts import ArrayPart, Part
-from engine.formats.values import EXACT_INTEGERS, FLOAT64, loss_error
+from engine.formats.files import FileOptions, open_path
+from engine.formats.parts import LazyArray, Matrix, Part, Table
+from engine.formats.values import EXACT_INTEGERS, FLOAT64, from_tensor, loss_error, widened
 
+# Rows from an iterator wait as Python objects, which take several times the room of an array.
 _ROW_BATCH_VALUES = 1 << 18
-_NOTHING = object()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Input:
-    """Data whose parts can be listed, once if it is an iterator and otherwise again and again."""
+    """At least one part. They are a list if they can be read more than once."""
 
-    data: Any
-    dimensions: int | None
-    options: FileOptions
+    parts: list[Part] | Iterator[Part]
+    rows: int | None = None
+    start: int = 0
+    """The number of the first row."""
 
-    def __post_init__(self) -> None:
-        self.data = _unwrapped(self.data, self.dimensions)
-        self._whole = _single_part(self.data, self.dimensions, self.options)
-        self.rows = self._whole.rows if self._whole else None
-        self.repeatable = isinstance(self.data, list | tuple) or (
-            self._whole is not None and not hasattr(self.data, "read_next_batch")
-        )
-        if self._whole is None and not isinstance(self.data, Iterable):
+    @property
+    def seekable(self) -> bool:
+        return isinstance(self.parts, list) and all(part.seekable for part in self.parts)
+
+    def window(self, start: int, stop: int) -> "Input":
+        """Some rows of a seekable input. The first part stays, so that they are read as in the whole."""
+        parts: list[Part] = []
+        end = 0
+        for part in map(copy, self.parts):
+            first, end = end, end + (part.rows or 0)
+            part.span = range(end - first)[max(start - first, 0) : max(stop - first, 0)]
+            if part.span or not parts:
+                parts.append(part)
+        return Input(parts, stop - start, start)
+
+
+def open_input(data: Any, options: FileOptions) -> Input:
+    """Open every file of a list at once, so that a missing one is reported before any work is done."""
+    if isinstance(data, Input):
+        return data
+    if hasattr(data, "read_next_batch"):
+        return Input(iter(_parts_of(data, options) or ()))
+    parts = _parts_of(data, options)
+    if parts is None:
+        if not isinstance(data, Iterable):
             raise InvalidInputError(
-                f"A value of type {type(self.data).__name__} is not rows. "
+                f"A value of type {type(data).__name__} is not rows. "
                 "Give an (n, d) array, a table, a path, or an iterable of those."
             )
-        if self._whole is None and self.repeatable:
-            self.rows = self._count_rows()
+        if not isinstance(data, list | tuple):
+            return Input(_with_rows(_chained(iter(data), options), options))
+        parts = list(_chained(iter(data), options))
+    if len(parts) != 1:
+        parts = list(_with_rows(iter(parts), options))
+        if tables := [part for part in parts if isinstance(part, Table)]:
+            from engine.formats.datasets import unify_types
 
-    def parts(self) -> Iterator[Part]:
-        if self._whole is not None:
-            yield self._whole
-            return
-        items = iter(self.data)
-        first: Any = next(items, _NOTHING)
-        if first is _NOTHING:
-            if self.dimensions is None:
-                raise InvalidInputError("The input is empty. For an empty index, give a (0, d) array.")
-            yield ArrayPart(np.empty((0, self.dimensions)))
-        elif _is_row(first):
-            yield from _batched_rows(chain([first], items), len(first))
+            unify_types(tables)
+    counts = [part.rows for part in parts if part.rows is not None]
+    return Input(parts, sum(counts) if len(counts) == len(parts) else None)
+
+
+def _with_rows(parts: Iterator[Part], options: FileOptions) -> Iterator[Part]:
+    """Leave out tables without rows, whose columns and types mean little, unless there is nothing else."""
+    empty: Part | None = None
+    found = False
+    for part in parts:
+        if isinstance(part, Table) and part.is_empty():
+            empty = empty or part
         else:
-            for item in chain([first], items):
-                yield self._item_part(item)
+            found = True
+            yield part
+    if not found:
+        if empty is None and options.dimensions is None:
+            raise InvalidInputError("The input is empty. For an empty index, give a (0, d) array.")
+        yield empty or Matrix(np.empty((0, options.dimensions or 0)))
 
-    def _item_part(self, item: Any) -> Part:
-        return _single_part(item, None, self.options) or ArrayPart(_as_array(item))
 
-    def _count_rows(self) -> int | None:
-        if not self.data or _is_row(self.data[0]):
-            return len(self.data)
-        # Opening every file now also reports a missing one before any work is done.
-        counts = [self._item_part(item).rows for item in self.data]
-        return None if None in counts else sum(count or 0 for count in counts)
+def _chained(items: Iterator[Any], options: FileOptions) -> Iterator[Part]:
+    """The parts of a sequence of rows, or of a sequence of inputs."""
+    head = list(islice(items, 1))
+    items = chain(head, items)
+    if head and _is_row(head[0]):
+        # A generator may fill the same buffer for every row.
+        rows = (row.copy() if hasattr(row, "copy") else row for row in map(_own_tensor, items))
+        start, width = 0, len(head[0])
+        while batch := list(islice(rows, max(1, _ROW_BATCH_VALUES // max(1, width)))):
+            yield _listed_rows(batch, start, width)
+            start += len(batch)
+        return
+    for item in items:
+        parts = _parts_of(item, replace(options, dimensions=None)) or [Matrix(_as_array(item))]
+        yield from parts
+        if isinstance(first := parts[0], Table) and first.named and not options.text.get("known_names"):
+            options = replace(options, text=options.text | {"known_names": first.names})
+
+
+def _own_tensor(row: Any) -> Any:
+    return row if type(row) is list else from_tensor(row)
+
+
+def _parts_of(data: Any, options: FileOptions) -> list[Part] | None:
+    """The parts of one array, table or path. None for a sequence of those, or an iterator."""
+    if isinstance(data, str | os.PathLike):
+        return open_path(os.fspath(data), options)
+    if options.dimensions and _has_fields(data) and not _holds_rows(data.to_numpy()):
+        data = dict(data.items())
+    if _is_table(data):
+        from engine.formats.frames import open_table
+
+        return [open_table(data)]
+    if hasattr(data, "toarray") or "sparse" in str(getattr(data, "layout", "")):
+        raise InvalidInputError("Rows must be dense, not sparse. Convert them with .toarray(), or in chunks.")
+    if isinstance(data, bytes | Set):
+        raise InvalidInputError(f"Rows cannot be given as {type(data).__name__}. Give an (n, d) array.")
+    if isinstance(data, list | tuple | range):
+        if data and _is_row(data[0]):
+            return [_listed_rows(data, 0, len(data[0]))]
+        if not data or not (data[0] is None or np.isscalar(data[0])) or isinstance(data[0], str):
+            return None
+    elif not hasattr(data, "__array__") and not isinstance(data, memoryview):
+        return None
+    shape, dtype = tuple(getattr(data, "shape", ())), getattr(data, "dtype", None)
+    if len(shape) == 2 and hasattr(data, "detach"):
+        array: Any = LazyArray(shape, from_tensor(data[:0]).dtype, lambda rows: from_tensor(data[rows]))
+    elif len(shape) == 2 and isinstance(dtype, np.dtype) and widened(dtype).kind in "biuf":
+        array = data  # It may be on disk, as with HDF5 or Zarr.
+    elif len(shape) == 1 and _holds_rows(values := np.asarray(from_tensor(data))):
+        return [_listed_rows(values, 0, len(values[0]))]
+    else:
+        array = _as_array(from_tensor(data))
+    if len(array.shape) == 1 and options.dimensions is not None:
+        array = array.reshape(1, -1) if array.size else array.reshape(0, options.dimensions)
+    return [Matrix(array)]
+
+
+def _is_table(data: Any) -> bool:
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is not None
+    if isinstance(data, Mapping) or hasattr(data, "collect_batches") or hasattr(data, "column_names"):
+        return True
+    arrow = sys.modules.get("pyarrow")
+    if arrow and isinstance(data, arrow.Array | arrow.ChunkedArray):
+        return hasattr(getattr(data.type, "storage_type", data.type), "value_field")
+    return hasattr(data, "__arrow_c_stream__") and (
+        hasattr(data, "columns") or hasattr(data, "read_next_batch")
+    )
+
+
+def _is_row(item: Any) -> bool:
+    if isinstance(item, list | tuple | range):
+        return not item or not hasattr(item[0], "__len__") or isinstance(item[0], str)
+    return len(getattr(item, "shape", ())) == 1 and not _is_table(item)
+
+
+def _has_fields(data: Any) -> bool:
+    """Whether this is a pandas Series with a name for each value, such as one row of a frame."""
+    is_series = hasattr(data, "iloc") and data.ndim == 1
+    return bool(is_series and data.index.inferred_type == "string" and data.index.is_unique)
+
+
+def _holds_rows(values: Array) -> bool:
+    return values.dtype == object and len(values) > 0 and _is_row(values[0])
+
+
+def _listed_rows(rows: Any, start: int, width: int) -> Part:
+    """A sequence of rows, the first of which has the number `start`."""
+    if _has_fields(rows[0]):
+        from engine.formats.frames import open_table
+
+        if not all(map(_has_fields, rows)):
+            raise InvalidInputError("Only some rows name their fields. Give all as Series, or none.")
+        return open_table(sys.modules["pandas"].DataFrame(list(rows)))
+    if hasattr(rows[0], "detach"):
+        rows = [from_tensor(row) for row in rows]
+    found = {getattr(row, "dtype", FLOAT64) for row in rows}
+    if not all(isinstance(kind, np.dtype) and widened(kind).kind in "biuf" for kind in found):
+        found = {np.asarray(rows[0]).dtype if len(found) == 1 and hasattr(rows[0], "to_arrow") else FLOAT64}
+    dtype = np.result_type(*map(widened, found))
+    return Matrix(
+        LazyArray((len(rows), width), dtype, lambda at: _as_array(list(rows[at]), start + at.start, width))
+    )
 
 
 def small_numbers(data: list[Any]) -> Any:
@@ -82,75 +206,6 @@ def small_numbers(data: list[Any]) -> Any:
         return data
     array = array.astype(FLOAT64, copy=False)
     return array if np.abs(array).max() < EXACT_INTEGERS else data
-
-
-def _unwrapped(data: Any, dimensions: int | None) -> Any:
-    """A series of vectors as a list of rows, and one row of a pandas frame as a table, to keep its names."""
-    series = hasattr(data, "__array__") and hasattr(data, "__len__") and getattr(data, "ndim", 1) == 1
-    if not series or _is_table(data) or len(getattr(data, "shape", (0,))) != 1:
-        return data
-    values = np.asarray(data)
-    if (
-        values.dtype == object
-        and len(values)
-        and hasattr(values[0], "__len__")
-        and not isinstance(values[0], str)
-    ):
-        return list(values)
-    if dimensions and hasattr(data, "iloc") and data.index.inferred_type == "string" and data.index.is_unique:
-        return dict(data.items())
-    return data
-
-
-def _single_part(data: Any, dimensions: int | None, options: FileOptions) -> Part | None:
-    """The one part that `data` is, or None if it is a sequence of rows or parts."""
-    if isinstance(data, str | os.PathLike):
-        return open_file(os.fspath(data), options, dimensions)
-    if _is_table(data):
-        from engine.formats.frames import table_part
-
-        return table_part(data)
-    if hasattr(data, "toarray"):
-        raise InvalidInputError("Rows must be dense, not sparse. Convert them with .toarray(), or in chunks.")
-    if isinstance(data, bytes | set | frozenset):
-        raise InvalidInputError(f"Rows cannot be given as {type(data).__name__}. Give an (n, d) array.")
-    if isinstance(data, list | tuple | range):
-        if not data or not (data[0] is None or np.isscalar(data[0])) or isinstance(data[0], str):
-            return None
-    elif not hasattr(data, "__array__") and not isinstance(data, memoryview):
-        return None
-    # Sliceable arrays (HDF5, Zarr) are read by the block rather than converted whole.
-    lazy = isinstance(getattr(data, "dtype", None), np.dtype) and data.dtype.kind in "biuf"
-    array = data if lazy and len(getattr(data, "shape", ())) == 2 else _as_array(data)
-    if len(array.shape) == 1 and dimensions is not None:
-        array = array.reshape(1, -1) if array.size else array.reshape(0, dimensions)
-    return ArrayPart(array)
-
-
-def _is_table(data: Any) -> bool:
-    if isinstance(data, np.ndarray):
-        return data.dtype.names is not None
-    if isinstance(data, Mapping) or hasattr(data, "collect_batches") or hasattr(data, "column_names"):
-        return True
-    arrow = sys.modules.get("pyarrow")
-    if arrow and isinstance(data, arrow.RecordBatchReader):
-        return True
-    return hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns")
-
-
-def _is_row(item: Any) -> bool:
-    if isinstance(item, list | tuple | range):
-        return not item or not hasattr(item[0], "__len__") or isinstance(item[0], str)
-    return len(getattr(item, "shape", ())) == 1 and not _is_table(item)
-
-
-def _batched_rows(rows: Iterator[Any], width: int) -> Iterator[Part]:
-    # A generator may fill the same buffer for every row.
-    copies = (row.copy() if isinstance(row, np.ndarray | list) else row for row in rows)
-    start = 0
-    while batch := list(islice(copies, max(1, _ROW_BATCH_VALUES // max(1, width)))):
-        yield ArrayPart(_as_array(batch, start, width))
-        start += len(batch)
 
 
 def _as_array(data: Any, start: int = 0, width: int | None = None) -> Array:

@@ -1,78 +1,142 @@
-"""The two shapes that a piece of input can have: an array, or a table of columns."""
+"""The two shapes that a piece of input can have: a matrix, or a table of columns."""
 
+import errno
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from engine.errors import InvalidInputError
+from engine.formats.chunk import Array
+from engine.formats.values import widened
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Columns = dict[int, "pa.Array"]
-"""Some rows of a table, by column position."""
+Wanted = list[tuple[int, "pa.DataType"]]
+"""Columns by position, each with the type in which to read it if it has none of its own."""
+Batches = Iterator[list["pa.Array"]]
+
+_SAVED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+# Arrow's codecs and thread pool report a shortage in words only.
+_SHORTAGE = re.compile(r"bad_alloc|allocat|(enough|out of) memory|launch worker thread", re.IGNORECASE)
 
 
-@dataclass
-class ArrayPart:
-    """Rows in anything with `shape`, `dtype` and slicing: an array, a memory map, an HDF5 data set."""
+class UnusedColumnsWarning(UserWarning):
+    """Columns were left out although the caller did not choose any."""
 
-    array: Any
+
+class GuessWarning(UserWarning):
+    """Something that the input does not state was assumed."""
+
+
+class Part:
+    """What matrices and tables share."""
+
     file: str | None = None
-
-    def __post_init__(self) -> None:
-        shape, name = self.array.shape, self.file or "the input"
-        if len(shape) != 2:
-            raise InvalidInputError(
-                f"Rows must have the shape (n, d), but {name} has the shape {tuple(shape)}. "
-                "Use reshape(1, -1) for one row, or reshape(n, -1) for n rows."
-            )
-        if self.array.dtype.kind not in "biuf":
-            raise InvalidInputError(f"Rows must be real numbers, but {name} holds {self.array.dtype}.")
-
-    @property
-    def rows(self) -> int:
-        return int(self.array.shape[0])
+    rows: int | None = None
+    seekable = False
+    """Whether another process can be sent this part, and read a `span` of it."""
+    span: range | None = None
+    """The rows to read, if not all."""
+    metric: str | None = None
+    """The file's own word for its distance."""
+    notes: Sequence[str] = ()
+    """What was assumed in order to read it."""
 
     def locate(self, row: int) -> str | None:
         """Where a row of this part is, for a message."""
         return self.file and f"{self.file}, row {row}"
 
+    def slices(self, step: int) -> Iterator[slice]:
+        """At least one slice, which together cover the rows to read."""
+        rows = range(self.rows or 0) if self.span is None else self.span
+        for start in rows[::step] or [rows.start]:
+            yield slice(start, min(start + step, rows.stop))
 
-class TablePart(ABC):
-    """Columns with names and types. Without a header, the names are the numbers from 1.
 
-    A column of the null type is no data (row labels, or nothing at all): it is read only on request.
-    """
+@dataclass(frozen=True)
+class LazyArray:
+    """An array that is made a slice of rows at a time, and holds no memory or descriptor in between."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[slice], Array]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.read(rows)
+
+
+class Matrix(Part):
+    """Rows in anything with `shape`, `dtype` and slicing: an array, a memory map, an HDF5 data set."""
+
+    def __init__(self, array: Any, file: str | None = None, seekable: bool = False) -> None:
+        name = file or "the input"
+        if len(array.shape) != 2:
+            raise InvalidInputError(
+                f"Rows must have the shape (n, d), but {name} has the shape {tuple(array.shape)}. "
+                "Use reshape(1, -1) for one row, or reshape(n, -1) for n rows."
+            )
+        self.array, self.file, self.seekable, self.dtype = array, file, seekable, widened(array.dtype)
+        self.rows, self.width = map(int, array.shape)
+        if self.dtype.kind not in "biuf":
+            raise InvalidInputError(f"Rows must be real numbers, but {name} holds {array.dtype}.")
+
+
+class Table(Part, ABC):
+    """Columns with names and types. Without a header, the names are the numbers from 1."""
 
     names: list[str]
     types: list["pa.DataType"]
-    named: bool = True
-    rows: int | None = None
-    file: str | None = None
-    decimal: str | None = None
-    """The decimal mark, if the table is text. Its types are then guesses from the first lines."""
-    assumed_empty: Sequence[int] = ()
-    """Columns that were left out only for their null type. Text checks that they stay empty."""
-    notes: Sequence[str] = ()
-    """What was assumed in order to read the table."""
+    named = True
+    row_labels: set[int]
+    """Columns that are no data, such as pandas' index. They are read only on request."""
+    metadata: dict[str, Any]
+    """Arrow's metadata of the columns that have some, by name."""
+    key_column: int | None = None
+    """The column that the format itself makes the key."""
+    delimited: Any = None
+    """The reader, if the cells are text without types. `types` are then guesses from the first lines."""
+
+    def describe(self, names: list[str], types: list["pa.DataType"], schema: Any = None) -> None:
+        """pandas' saved index is known by its name too, since its metadata is easily lost."""
+        self.names, self.types = names, types
+        index = ((schema and schema.pandas_metadata) or {}).get("index_columns", ())
+        self.row_labels = {p for p, name in enumerate(names) if name in index or _SAVED_INDEX.fullmatch(name)}
+        self.metadata = {field.name: field.metadata for field in schema or () if field.metadata}
+
+    def is_empty(self) -> bool:
+        """Whether it is known to have no rows."""
+        return self.rows == 0
 
     @abstractmethod
-    def batches(self, numbers: list[int], others: list[int], batch_rows: int) -> Iterator[Columns]:
-        """Read the columns at these positions. Text gives strings, or float64 for `numbers`."""
-
-    def locate(self, row: int) -> str | None:
-        """Where a row of this part is, for a message."""
-        return self.file and f"{self.file}, row {row}"
-
-    def refuse_totals(self, row: int) -> None:  # noqa: B027
-        """Raise if this row, which adds up those before it, says that it is a row of totals."""
+    def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
+        """At least one batch, with an array for each column wanted. `most_bytes` is kept to roughly."""
 
 
-Part = ArrayPart | TablePart
+def unreadable(path: str, kind: str, cause: object) -> InvalidInputError:
+    """The error for a file that is not what its name says."""
+    reason = str(cause).strip().partition("\n")[0].rstrip(".")
+    return InvalidInputError(
+        f"{path} cannot be read as {kind}: {reason}. Check its suffix, and that it is whole."
+    )
 
 
-def numbered(width: int) -> list[str]:
-    """The names of columns that have none."""
-    return [str(number) for number in range(1, width + 1)]
+@contextmanager
+def reading(path: str, kind: str, *complaints: type[Exception]) -> Iterator[None]:
+    """Blame the file for a library's complaints, but never for a failure of the system."""
+    try:
+        yield
+    except (OSError, ValueError, EOFError, MemoryError, *complaints) as error:
+        if isinstance(error, InvalidInputError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise
+        if isinstance(error, MemoryError) or _SHORTAGE.search(str(error).replace(path, "")):
+            raise OSError(errno.ENOMEM, "Out of memory while reading", path) from error
+        raise unreadable(path, kind, error) from error

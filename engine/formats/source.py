@@ -1,19 +1,23 @@
 """Any input as a checked stream of chunks, or as a matrix of queries."""
 
-import os
+import sys
+import warnings
 from collections.abc import Iterator
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from engine.errors import InvalidInputError
-from engine.formats.blocks import Block, BlockReader
+from engine.errors import InvalidInputError, ResultTooLargeError
 from engine.formats.chunk import CHUNK_BYTES, Array, Chunk
-from engine.formats.columns import Layout, is_number, listing
+from engine.formats.columns import Layout, listing
 from engine.formats.files import FileOptions
-from engine.formats.inputs import Input, small_numbers
-from engine.formats.labels import as_attributes, as_ids, as_keys
+from engine.formats.inputs import open_input, small_numbers
+from engine.formats.labels import ROLES, new_ids
+from engine.formats.parts import GuessWarning
+from engine.formats.reader import Block, Reader
 from engine.formats.values import (
     FLOAT64,
     QUERY_TYPES,
@@ -24,10 +28,14 @@ from engine.formats.values import (
     surely_usable,
 )
 from engine.settings import MAX_DIMENSIONS
+from engine.system.process import memory_limit
 
+TEXT_OPTIONS = ("header", "separator", "decimal", "quote", "skip")
 _POLICIES = ("error", "drop", "mean")
-_ROLES = ("ids", "keys", "attributes")
-_row = "row {}".format
+# Fewer queries than this fit on any machine, so its memory need not be asked for.
+_FEW_QUERY_VALUES = 1 << 24
+# A query's one hit and its counts of pages take at least this.
+_ANSWER_BYTES = 64
 
 
 class Source:
@@ -43,12 +51,15 @@ class Source:
         How the input was read, as JSON, to be given back for later inputs. None for a plain array.
     columns
         For a table, the names of its columns under "coordinates", "ids", "keys", "attributes" and "unused".
+    stated_metric
+        The input's own word for its distance, if it has one.
     dropped, filled
         How many rows were dropped, and how many values filled with a mean, in the chunks read so far.
     """
 
     layout: Layout | None = None
     columns: dict[str, list[str]] | None = None
+    stated_metric: str | None = None
     dropped = 0
     filled = 0
 
@@ -75,36 +86,41 @@ class _Stream(Source):
 
     def __init__(
         self,
-        data: Input,
-        reader: BlockReader,
+        reader: Reader,
         dtype: np.dtype[Any] | None,
         exact: bool,
         missing: str,
         layout: Layout | None,
+        chunk_bytes: int,
+        bits: bool,
         queries: bool = False,
     ) -> None:
         if missing not in _POLICIES:
             raise InvalidInputError(f"missing={missing!r} is unknown. Use 'error', 'drop' or 'mean'.")
         self._reader, self._target, self._exact, self._missing = reader, dtype, exact, missing
-        self._queries = queries
-        self._attributes: Any = None
-        self._given = _given_labels(reader.given)
-        if data.rows is not None:
-            self._check_lengths(data.rows, True)
-        means = (layout or {}).get("means")
+        self._queries, self._told, self.stated_metric = queries, 0, reader.first.metric
+        self._given = given_labels(reader.given)
+        self._schema = self._given["attributes"].schema if "attributes" in self._given else reader.schema
+        rows = reader.input.rows
+        if rows is not None:
+            self._check_lengths(rows, True)
+        given_bytes = sum(getattr(values, "row_bytes", 0) for values in self._given.values())
+        self._blocks = partial(
+            reader.blocks, max(1, chunk_bytes // (1 + given_bytes)), chunk_bytes, exact, bits
+        )
         if missing == "mean":
-            self._means = np.array(means) if means else _column_means(data, reader)
+            self._means = np.array(layout["means"]) if layout and "means" in layout else self._column_means()
         chunks = self._read()
-        super().__init__(next(chunks), None if missing == "drop" else data.rows, chunks)
+        super().__init__(next(chunks), None if missing == "drop" else rows, chunks)
         self._record()
 
     def _record(self) -> None:
         layout: Layout = {}
         if plan := self._reader.plan:
             layout = plan.layout() | {"dimensions": self.dimensions}
-            uses = {"coordinates": plan.coordinates} | {role: plan.labels.get(role, []) for role in _ROLES}
+            uses = {"coordinates": plan.coordinates} | {role: plan.labels.get(role, []) for role in ROLES}
             self.columns = {use: plan.names(found) for use, found in (uses | {"unused": plan.unused}).items()}
-        if text := [field.name for field in self._attributes or () if _type_name(field.type) == "text"]:
+        if text := [field.name for field in self._schema or () if _type_name(field.type) == "text"]:
             layout["text"] = text
         if self._missing == "mean":
             layout["means"] = self._means.tolist()
@@ -112,10 +128,10 @@ class _Stream(Source):
             self.layout = layout | {"missing": self._missing}
 
     def describe(self) -> list[str]:
-        lines = list(self._reader.notes())
+        lines = list(self._reader.notes)
         for use, names in (self.columns or {}).items():
             if use == "attributes" and names:
-                names = [f"{field.name} ({_type_name(field.type)})" for field in self._attributes]
+                names = [f"{field.name} ({_type_name(field.type)})" for field in self._schema]
             if names:
                 lines.append(f"{use.capitalize()}: {listing(names)}")
         if self._missing == "drop":
@@ -126,11 +142,18 @@ class _Stream(Source):
 
     def _read(self) -> Iterator[Chunk]:
         end = 0
-        for block in self._reader.blocks():
-            end = block.start + len(block.values)
+        for block in self._blocks():
+            rows = slice(end, end := end + len(block.values))
             self._check_lengths(end, False)
-            yield self._chunk(block)
+            self._tell_guesses()
+            yield self._chunk(block, rows)
         self._check_lengths(end, True)
+        self._tell_guesses()
+
+    def _tell_guesses(self) -> None:
+        for note in islice(self._reader.notes, self._told, None):
+            warnings.warn(note, GuessWarning, stacklevel=2)
+        self._told = len(self._reader.notes)
 
     def _check_lengths(self, rows: int, final: bool) -> None:
         for role, values in self._given.items():
@@ -140,7 +163,7 @@ class _Stream(Source):
                     f"{rows:,} rows. Give one for each row."
                 )
 
-    def _chunk(self, block: Block) -> Chunk:
+    def _chunk(self, block: Block, rows: slice) -> Chunk:
         values, kept = self._handle_gaps(block)
         place = block.place if kept is None else lambda row: block.place(int(kept[row]))
         dtype = self._type(block)
@@ -149,15 +172,12 @@ class _Stream(Source):
         if not surely_usable(vectors) or (dtype.kind != "f" and values.dtype.kind == "f"):
             advice = "Correct the row, or use missing='drop' or 'mean' (--missing)."
             refuse_unusable(values, place, block.column, "Correct the query." if self._queries else advice)
-        rows = slice(block.start, block.start + len(block.values))
-        labels = {role: given[rows] for role, given in self._given.items()}
-        if kept is not None:
-            labels = {role: given.take(kept) for role, given in labels.items()}
-        if block.labels:
-            labels |= block.labels(place, kept)
-        numbers = np.arange(rows.start, rows.stop) if kept is None else block.start + kept
-        attributes = self._like_first(labels.get("attributes"), block)
-        return Chunk(vectors, labels.get("ids"), numbers, labels.get("keys"), attributes)
+        labels, chosen = block.labels(kept, place), slice(None) if kept is None else kept
+        for role, given in self._given.items():
+            labels[role] = given[rows][chosen] if role == "ids" else given.take(rows, kept, place)
+        first = self._reader.input.start + rows.start
+        numbers = np.arange(first, first + len(block.values))[chosen]
+        return Chunk(vectors, labels.get("ids"), numbers, labels.get("keys"), labels.get("attributes"))
 
     def _type(self, block: Block) -> np.dtype[Any]:
         if self._queries:
@@ -185,18 +205,19 @@ class _Stream(Source):
             means = self._means.astype(dtype) if dtype.kind == "f" else np.rint(self._means)
         return np.where(gaps, means, values), None
 
-    def _like_first(self, attributes: Any, block: Block) -> Any:
-        if attributes is None:
-            return None
-        if self._attributes is None:
-            self._attributes = attributes.schema
-        for field, first in zip(attributes.schema, self._attributes, strict=True):
-            if field.type != first.type and not _compatible(attributes[field.name], first.type):
-                raise InvalidInputError(
-                    f"Attribute {field.name!r} is {field.type} from row {block.start} on, but {first.type} "
-                    "before. Give it one type throughout."
-                )
-        return attributes if attributes.schema == self._attributes else attributes.cast(self._attributes)
+    def _column_means(self) -> Array:
+        self._reader.require_repeatable("missing='mean' reads the input twice")
+        sums: Any = 0.0
+        counts: Any = 0
+        for block in self._blocks():
+            usable = np.isfinite(block.values)
+            sums = sums + np.where(usable, block.values, 0).sum(axis=0, dtype=np.float64)
+            counts = counts + usable.sum(axis=0)
+        if not counts.all():
+            raise InvalidInputError(
+                f"There is no value in {block.column(int(counts.argmin()))} to take a mean of. Leave it out."
+            )
+        return np.asarray(sums / counts)
 
 
 def open_source(
@@ -211,10 +232,10 @@ def open_source(
     missing: str = "error",
     layout: Layout | None = None,
     dimensions: int | None = None,
+    metric: str | None = None,
+    most_rows: int = sys.maxsize,
     chunk_bytes: int = CHUNK_BYTES,
-    header: bool | None = None,
-    separator: str | None = None,
-    decimal: str | None = None,
+    **text: Any,
 ) -> Source:
     """Open rows for one pass in bounded memory.
 
@@ -236,9 +257,13 @@ def open_source(
         An earlier source's, whose columns and means are used unless others are given.
     dimensions
         The width required. With it, one (d,) row counts as n = 1.
+    metric
+        For "hamming", rows of uint16, uint32 or uint64 are read as their bits.
+    most_rows
+        Refuse at once an input that is known to have more.
     chunk_bytes
         About the most that a chunk takes.
-    header, separator, decimal
+    header, separator, decimal, quote, skip
         For text files, where their first lines leave a doubt.
     """
     target = None if dtype is None else stored_type(dtype)
@@ -251,17 +276,25 @@ def open_source(
             and not isinstance(ids, str)
             and surely_usable(rows)
         ):
-            checked = None if ids is None else as_ids(ids, _row)
+            checked = None if ids is None else new_ids(ids)
             if checked is None or len(checked) == len(rows):
                 return Source(Chunk(rows, checked, np.arange(len(rows))), len(rows))
-    given = zip(_ROLES, (ids, keys, attributes), strict=True)
-    labels = {role: value for role, value in given if value is not None}
+            ids = checked
+    opened = open_input(data, file_options("train", dimensions, layout, text))
+    if (opened.rows or 0) > most_rows:
+        raise InvalidInputError(
+            f"The input has {opened.rows:,} rows, and an index takes at most {most_rows / 1e9:.1f} billion "
+            "at once. Shard it with engine.distributed."
+        )
+    labels = {
+        role: value for role, value in zip(ROLES, (ids, keys, attributes), strict=True) if value is not None
+    }
     if isinstance(attributes, list | tuple) and not attributes:
         del labels["attributes"]
-    exact = exact or target is None
-    source = Input(data, dimensions, FileOptions("train", header, separator, decimal))
-    reader = BlockReader(source, columns, labels, layout, _ROLES, chunk_bytes, exact)
-    return _Stream(source, reader, target, exact, missing, layout)
+    reader = Reader(opened, columns, labels, layout, ROLES, dimensions)
+    # With a type and no width to go by, wide integers are bytes that the caller asks to have narrowed.
+    bits = metric == "hamming" and (target is None or dimensions is not None)
+    return _Stream(reader, target, exact or target is None, missing, layout, chunk_bytes, bits)
 
 
 def open_queries(
@@ -271,18 +304,19 @@ def open_queries(
     layout: Layout | None = None,
     columns: Any = None,
     missing: str = "error",
+    metric: str | None = None,
     chunk_bytes: int = CHUNK_BYTES,
-    header: bool | None = None,
-    separator: str | None = None,
-    decimal: str | None = None,
+    **text: Any,
 ) -> Source:
     """Open queries for one pass, as `read_queries` reads them. A chunk's `row_numbers` number its queries."""
-    source = Input(data, dimensions, FileOptions("test", header, separator, decimal))
-    reader = BlockReader(source, columns, {}, layout, (), chunk_bytes, True)
-    return _Stream(source, reader, None, True, missing, layout, queries=True)
+    opened = open_input(data, file_options("test", dimensions, layout, text))
+    reader = Reader(opened, columns, {}, layout, (), dimensions)
+    return _Stream(reader, None, True, missing, layout, chunk_bytes, metric == "hamming", queries=True)
 
 
-def read_queries(data: Any, *, dimensions: int, layout: Layout | None = None) -> Array:
+def read_queries(
+    data: Any, *, dimensions: int, layout: Layout | None = None, metric: str | None = None
+) -> Array:
     """Read queries as a finite (m, d) array in C order, which may be a view of `data`.
 
     Nothing is rounded: float32 and float64 stay, and other types become float64. One (d,) row gives m = 1.
@@ -292,16 +326,53 @@ def read_queries(data: Any, *, dimensions: int, layout: Layout | None = None) ->
         data = small_numbers(data)
     if type(data) is np.ndarray and data.ndim:
         rows = data[None] if data.ndim == 1 else data
-        if rows.dtype not in QUERY_TYPES and rows.dtype in STORED:
-            rows = rows.astype(FLOAT64)
-        if rows.dtype in QUERY_TYPES and _is_plain(rows, dimensions) and surely_usable(rows):
-            return rows
-    pieces = [
+        if rows.dtype in STORED and _is_plain(rows, dimensions):
+            is_ready = rows.dtype in QUERY_TYPES
+            _require_room(len(rows), dimensions, 0 if is_ready else FLOAT64.itemsize)
+            rows = rows if is_ready else rows.astype(FLOAT64)
+            if surely_usable(rows):
+                return rows
+    source = open_queries(data, dimensions=dimensions, layout=layout, metric=metric)
+    _require_room(source.rows or 0, dimensions, source.dtype.itemsize)
+    pieces, count = [], 0
+    for chunk in source.chunks():
+        _require_room(count := count + len(chunk.vectors), dimensions, source.dtype.itemsize)
         # An iterable may fill the same buffer again.
-        chunk.vectors if isinstance(data, np.ndarray | str | os.PathLike) else chunk.vectors.copy()
-        for chunk in open_queries(data, dimensions=dimensions, layout=layout).chunks()
-    ]
+        pieces.append(
+            chunk.vectors if isinstance(data, np.ndarray | str | PathLike) else chunk.vectors.copy()
+        )
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def _require_room(queries: int, dimensions: int, copied_bytes: int) -> None:
+    """Refuse queries whose copy, at `copied_bytes` for each value, and answers would not fit in memory."""
+    size = queries * (dimensions * copied_bytes + _ANSWER_BYTES)
+    if queries * dimensions > _FEW_QUERY_VALUES and size > memory_limit() // 2:
+        raise ResultTooLargeError(
+            f"{queries:,} queries and their answers would take {size / 1e9:,.1f} GB or more, which is too "
+            "much for this machine's memory. Send them in batches, or use `nearpage query`."
+        )
+
+
+def file_options(
+    dataset: str, dimensions: int | None, layout: Layout | None, text: dict[str, Any]
+) -> FileOptions:
+    if unknown := text.keys() - TEXT_OPTIONS:
+        raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+    return FileOptions(dataset, dimensions, text | {"known_names": (layout or {}).get("columns") or ()})
+
+
+def given_labels(given: dict[str, Any]) -> dict[str, Any]:
+    """Labels that were passed as values. Keys and attributes are converted as their rows are read."""
+    labels: dict[str, Any] = {"ids": new_ids(given["ids"])} if "ids" in given else {}
+    if len(labels) < len(given):
+        from engine.formats.tables import GivenAttributes, GivenKeys
+
+        if "keys" in given:
+            labels["keys"] = GivenKeys(given["keys"], "keys")
+        if "attributes" in given and (attributes := GivenAttributes(given["attributes"])).schema.names:
+            labels["attributes"] = attributes
+    return labels
 
 
 def _is_plain(rows: Array, width: int) -> bool:
@@ -312,48 +383,6 @@ def _is_plain(rows: Array, width: int) -> bool:
         and flags.c_contiguous
         and flags.aligned
     )
-
-
-def _given_labels(given: dict[str, Any]) -> dict[str, Any]:
-    labels: dict[str, Any] = {}
-    if "ids" in given:
-        labels["ids"] = as_ids(given["ids"], _row)
-    if "keys" in given:
-        labels["keys"] = as_keys(given["keys"], _row)
-    if "attributes" in given and (table := as_attributes(given["attributes"])) is not None:
-        labels["attributes"] = table
-    return labels
-
-
-def _column_means(data: Input, reader: BlockReader) -> Array:
-    if not data.repeatable:
-        raise InvalidInputError(
-            "missing='mean' reads the input twice. Give a list or a file, not an iterator."
-        )
-    sums: Any = 0.0
-    counts: Any = 0
-    for block in reader.blocks(again=True):
-        usable = np.isfinite(block.values)
-        sums = sums + np.where(usable, block.values, 0).sum(axis=0, dtype=np.float64)
-        counts = counts + usable.sum(axis=0)
-    if not counts.all():
-        raise InvalidInputError(
-            f"There is no value in {block.column(int(counts.argmin()))} to take a mean of. Leave it out."
-        )
-    means: Array = sums / counts
-    return means
-
-
-def _compatible(column: Any, kind: Any) -> bool:
-    """Whether a later chunk's attribute can take the first chunk's type unchanged."""
-    import pyarrow as pa
-
-    if column.null_count < len(column) and not (is_number(column.type) and is_number(kind)):
-        return False
-    try:
-        return bool(column.cast(kind).cast(column.type).equals(column))
-    except pa.ArrowException:
-        return False
 
 
 def _type_name(kind: Any) -> str:

@@ -1,170 +1,224 @@
 """Reads a table by its plan: coordinates as a matrix, and labels in their final form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from engine.attributes.schema import schema_of
+from engine.attributes.types import converted, is_storable, stored_type, without_nan
 from engine.errors import InvalidInputError
-from engine.formats import cells
+from engine.formats.arrow import REFUSALS, is_number, is_vector, plain
 from engine.formats.chunk import Array
-from engine.formats.columns import ColumnPlan, is_list, is_number
-from engine.formats.labels import as_ids, as_keys, attribute_table, bad_id, plain
-from engine.formats.parts import Columns
+from engine.formats.columns import Layout, Plan
+from engine.formats.frames import Column, open_frame
+from engine.formats.labels import as_keys, bad_id, new_ids
+from engine.formats.parts import Batches, Table
 from engine.formats.values import FLOAT64, STORED, Place, convert
 
-_LABEL_BYTES = 32
+
+def _schema(names: list[str], types: list[pa.DataType], table: Table) -> pa.Schema:
+    if len(set(names)) < len(names):
+        raise InvalidInputError(f"Attributes need distinct names, but got {', '.join(names)}. Rename them.")
+    kinds = dict(zip(names, map(stored_type, types), strict=True))
+    return pa.schema(pa.field(name, kind, metadata=table.metadata.get(name)) for name, kind in kinds.items())
+
+
+def _attributes(columns: list[pa.Array], schema: pa.Schema, kept: Array | None) -> pa.Table:
+    """Columns in the whole input's types, with null for NaN. Fields keep the order of ordered categories."""
+    arrays, fields = [], []
+    for column, field in zip(columns, schema, strict=True):
+        try:
+            values = converted(column, field.type)
+        except REFUSALS:
+            raise InvalidInputError(
+                f"Attribute {field.name!r} is {column.type} in some rows and {field.type} in others, which "
+                "cannot hold them exactly. Give it one type throughout."
+            ) from None
+        arrays.append(without_nan(values) if is_storable(field.type) else values)  # The index refuses it.
+        ordered = getattr(column.type, "ordered", False)
+        order = ordered and schema_of(pa.table([column], [field.name])).field(0).metadata
+        fields.append(field.with_metadata(order) if order else field)
+    table = pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+    return table if kept is None else table.take(kept)
+
+
+def attribute_schema(plans: list[Plan], layout: Layout) -> pa.Schema:
+    """Of these tables. Text takes a pass, since its last line can show that numbers are codes."""
+    first = plans[0]
+    names, types = first.attribute_names, [first.part.types[p] for p in first.labels["attributes"]]
+    if first.part.delimited:
+        from engine.formats.text import attribute_types
+
+        known = dict.fromkeys(layout.get("not_text", ()), pa.int64()) | dict.fromkeys(
+            layout.get("text", ()), pa.string()
+        )
+        files = [(plan.part.delimited, plan.labels["attributes"]) for plan in plans if plan.part.delimited]
+        types = attribute_types(files, [known.get(name) for name in names])
+    return _schema(names, types, first.part)
+
+
+class GivenKeys(Column):
+    """Keys that were passed as values."""
+
+    def take(self, rows: slice, kept: Array | None, place: Place) -> pa.Array:
+        return as_keys(self[rows] if kept is None else plain(self[rows]).take(kept), place)
+
+
+class GivenAttributes:
+    """Attributes that were passed as values."""
+
+    def __init__(self, given: Any) -> None:
+        is_table = hasattr(given, "columns") or hasattr(given, "schema") or isinstance(given, Mapping)
+        if not is_table and not (isinstance(given, np.ndarray) and given.dtype.names):
+            raise InvalidInputError(
+                f"attributes must be a dict of columns, a table or column names, not {type(given).__name__}."
+            )
+        frame = open_frame(given, with_index=False)
+        self.columns, self.schema = frame.columns, _schema(frame.names, frame.types, frame)
+        self.row_bytes = sum(column.row_bytes for column in frame.columns)
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def take(self, rows: slice, kept: Array | None, place: Place) -> pa.Table:
+        return _attributes([column[rows] for column in self.columns], self.schema, kept)
 
 
 class TableReader:
-    """Reads one table. `types` has every attribute's name, and its type if it comes from text."""
+    """Reads one table. `schema` is that of the whole input's attributes, if they are columns."""
 
-    def __init__(self, plan: ColumnPlan, types: dict[str, str], dimensions: int | None) -> None:
-        self._plan, self._part, self._types = plan, plan.part, types
-        self._text = plan.part.decimal is not None
+    def __init__(self, plan: Plan, schema: Any, dimensions: int | None) -> None:
+        self._plan, self._part, self._schema, self._dimensions = plan, plan.part, schema, dimensions
         kinds = [plan.part.types[position] for position in plan.coordinates]
-        self._vectors = len(kinds) == 1 and is_list(kinds[0])
-        self._width = len(kinds)
+        self._vectors = len(kinds) == 1 and is_vector(kinds[0])
+        self._width, self.names = len(kinds), plan.names(plan.coordinates)
+        text_type = kinds[0] if self._vectors else pa.float64()
+        self._wanted = [(position, text_type) for position in plan.coordinates]
+        for role, positions in plan.labels.items():
+            types = [pa.int64()] if role == "ids" else [pa.string()] if role == "keys" else schema.types
+            self._wanted += zip(positions, types, strict=True)
+        if self._part.delimited:
+            self._wanted += [(position, pa.null()) for position in plan.assumed_empty]
         if self._vectors:
             kind = getattr(kinds[0], "storage_type", kinds[0])
             self._width, kinds = getattr(kind, "list_size", 0), [kind.value_type]
-        self._empty_width = dimensions or 0
         found = {_numpy_type(kind) for kind in set(kinds)}
-        self.dtype = found.pop() if len(found) == 1 and found <= STORED and not self._text else FLOAT64
+        self.dtype = found.pop() if len(found) == 1 and found <= STORED else FLOAT64
 
-    def batches(self, chunk_bytes: int) -> Iterator[Columns]:
-        plan = self._plan
-        if not self._width:
-            self._width = self._first_length()
-        row_bytes = 8 * max(1, self._width) + _LABEL_BYTES * len(plan.label_positions)
-        batch_rows = max(1, chunk_bytes // row_bytes)
-        numbers = sorted(set(plan.coordinates) - set(plan.label_positions))
-        return self._part.batches(numbers, plan.label_positions, batch_rows)
+    def batches(self, most_rows: int, most_bytes: int) -> Batches:
+        row_bytes = 8 * (len(self._wanted) + (self._width or self._dimensions or 0) * self._vectors)
+        batches = self._part.read(self._wanted, max(1, min(most_rows, most_bytes // row_bytes)), most_bytes)
+        seen = []
+        for batch in batches:
+            # Lists do not state their length in their type, and the first may be missing.
+            seen.append(batch)
+            self._width = self._width or _first_length(batch[0])
+            if self._width and len(batch[0]):
+                break
+        is_vague = len(self.names) == 1 and not (self._vectors and self._width)
+        if is_vague and not (self._width and len(seen[-1][0])):
+            self._vectors, self._width = True, self._dimensions or 0
+            if not self._width:
+                raise InvalidInputError(
+                    f"Column {self.names[0]!r} is empty, so it does not tell how "
+                    "long a row is. For an empty index, give a (0, d) array."
+                )
+        return chain(_drained(seen), batches)
 
-    def _first_length(self) -> int:
-        """The length of the first vector, which lists do not state in their type."""
-        if self._part.rows is None and self._part.file is None:
-            return 0
-        for batch in self._part.batches(self._plan.coordinates, [], 16):
-            if length := _length(batch[self._plan.coordinates[0]]):
-                return length
-        return 0
-
-    def matrix(self, batch: Columns, place: Place, exact: bool) -> Array:
+    def matrix(self, batch: list[pa.Array], place: Place, exact: bool) -> Array:
         """The coordinates, with NaN where one is missing."""
-        positions = self._plan.coordinates
+        columns = batch[: len(self.names)]
         if self._vectors:
-            return self._list_matrix(batch[positions[0]], place)
-        columns = [batch[position] for position in positions]
-        if len(columns[0]) and (floats := self._floats(columns)) is not None:
-            return floats
-        arrays = [self._numbers(batch[position], position, place) for position in positions]
+            return self._list_matrix(getattr(columns[0], "storage", columns[0]), place)
+        kind = columns[0].type
+        if len(columns[0]) and kind in (pa.float32(), pa.float64()) and all(c.type == kind for c in columns):
+            table = pa.RecordBatch.from_arrays(columns, names=[""] * len(columns))
+            return np.asarray(table.to_tensor(null_to_nan=True).to_numpy())
+        arrays = [
+            _to_numpy(plain(column), name, 1, place) for column, name in zip(columns, self.names, strict=True)
+        ]
         if len({array.dtype for array in arrays}) > 1:
             arrays = [convert(array[:, None], FLOAT64, exact, place)[:, 0] for array in arrays]
         return np.array(arrays).T
 
-    def _floats(self, columns: list[pa.Array]) -> Array | None:
-        """The usual cases, with few calls for each column: floats of one type, or text of plain numbers."""
-        kind = columns[0].type
-        if not all(column.type == kind for column in columns):
-            return None
-        if kind == pa.string() and self._part.decimal == ".":
-            try:
-                values: Array = pa.concat_arrays(columns).cast(pa.float64()).to_numpy()
-            except pa.ArrowInvalid:
-                return None
-            return values.reshape(len(columns), -1).T
-        if kind not in (pa.float32(), pa.float64()):
-            return None
-        batch = pa.RecordBatch.from_arrays(columns, names=[""] * len(columns))
-        matrix: Array = batch.to_tensor(null_to_nan=True).to_numpy()
-        return matrix
-
-    def _numbers(self, column: pa.Array, position: int, place: Place) -> Array:
-        name = self._part.names[position]
-        if self._part.decimal and pa.types.is_string(column.type):
-            column = cells.parse_numbers(column, self._part.decimal, lambda i: f"{place(i)}, column {name!r}")
-        elif not (is_number(column.type) or column.type in (pa.bool_(), pa.null())):
-            raise InvalidInputError(
-                f"Column {name!r} holds {column.type}, not numbers. Convert it, or leave it out of columns=."
-            )
-        return _to_numpy(column, 1, place)
-
     def _list_matrix(self, column: pa.Array, place: Place) -> Array:
-        column = getattr(column, "storage", column)
-        width = self._width = self._width or _length(column)
-        if not width:
-            return np.full((len(column), self._empty_width), np.nan)
-        present = np.flatnonzero(column.is_valid()) if column.null_count else None
-        if not pa.types.is_fixed_size_list(column.type):
+        width, (name,) = self._width, self.names
+        if column.null_count == len(column):
+            return np.full((len(column), width), np.nan)
+        if not is_vector(column.type):
+            raise InvalidInputError(f"Column {name!r} holds {column.type} from {place(0)} on, not vectors.")
+        if getattr(column.type, "list_size", None) != width:
             lengths = pc.list_value_length(column)
-            row = pc.index(pc.not_equal(lengths, width), True).as_py()
-            if row >= 0:
+            if (row := pc.index(pc.not_equal(lengths, width), True).as_py()) >= 0:
                 raise InvalidInputError(
                     f"The vector in {place(row)} has {lengths[row]} values, but those before it have {width}."
                 )
-        if present is None:
-            return _to_numpy(column.flatten(), width, place).reshape(-1, width)
-        values = _to_numpy(column.flatten(), width, lambda i: place(int(present[i]))).reshape(-1, width)
+        if not column.null_count:
+            return _to_numpy(column.flatten(), name, width, place).reshape(-1, width)
+        present = np.flatnonzero(column.is_valid())
+        values = _to_numpy(column.flatten(), name, width, lambda i: place(int(present[i]))).reshape(-1, width)
         matrix = np.full((len(column), width), np.nan)
         matrix[present] = convert(values, FLOAT64, True, lambda i: place(int(present[i])))
         return matrix
 
-    def labels(self, batch: Columns, place: Place, kept: Array | None) -> dict[str, Any]:
+    def labels(self, batch: list[pa.Array], kept: Array | None, place: Place) -> dict[str, Any]:
         """The ids, keys and attributes that are columns, of the rows in `kept` (None for all)."""
         found: dict[str, Any] = {}
+        rest = iter(batch[len(self.names) :])
         for role, positions in self._plan.labels.items():
-            columns = [plain(batch[position]) for position in positions]
-            if kept is not None:
-                columns = [column.take(kept) for column in columns]
-            if role == "ids":
-                found[role] = self._ids(columns[0], place)
-            elif role == "keys":
-                keys = cells.parse_text(columns[0]) if self._text else columns[0]
+            columns = [next(rest) for _ in positions]
+            if role == "attributes":
+                found[role] = _attributes(columns, self._schema, kept)
+                continue
+            column = plain(columns[0]) if kept is None else plain(columns[0]).take(kept)
+            if role == "keys":
                 found[role] = as_keys(
-                    keys.cast(pa.string()) if pa.types.is_integer(keys.type) else keys, place
+                    column.cast(pa.string()) if pa.types.is_integer(column.type) else column, place
                 )
+            elif column.null_count:
+                raise bad_id("missing", place(column.is_null().index(True).as_py()))
             else:
-                names = list(self._types)
-                if decimal := self._part.decimal:
-                    pairs = zip(names, columns, strict=True)
-                    columns = [cells.parse(column, self._types[name], decimal) for name, column in pairs]
-                found[role] = attribute_table(names, columns)
+                found[role] = new_ids(column.to_numpy(zero_copy_only=False), place)
         return found
 
-    def _ids(self, column: pa.Array, place: Place) -> Array:
-        if self._text:
-            return as_ids(cells.parse_ids(column, place), place)
-        if column.null_count:
-            raise bad_id("missing", place(pc.index(column.is_null(), True).as_py()))
-        return as_ids(column.to_numpy(zero_copy_only=False), place)
+
+def _drained(items: list[Any]) -> Iterator[Any]:
+    """The items, each let go of once it has been used."""
+    while items:
+        yield items.pop(0)
 
 
-def _length(column: pa.Array) -> int:
-    lengths = pc.list_value_length(getattr(column, "storage", column)).drop_null()
-    return int(lengths[0].as_py()) if len(lengths) else 0
+def _first_length(column: pa.Array) -> int:
+    if column.null_count == len(column):
+        return 0
+    return int(pc.list_value_length(getattr(column, "storage", column)).drop_null()[0].as_py())
 
 
 def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
-    if pa.types.is_floating(kind) or pa.types.is_integer(kind):
-        dtype: np.dtype[Any] = np.dtype(kind.to_pandas_dtype())
-        return dtype
-    return FLOAT64
+    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.byte_width}") if letter == "f" or pa.types.is_integer(kind) else FLOAT64
 
 
-def _to_numpy(values: pa.Array, width: int, place: Place) -> Array:
+def _to_numpy(values: pa.Array, name: str, width: int, place: Place) -> Array:
     """Numbers with NaN for nulls. `width` values make a row."""
-    if pa.types.is_integer(values.type) and values.null_count:
+    kind = values.type
+    if not is_number(kind) and kind != pa.bool_() and values.null_count < len(values):
+        raise InvalidInputError(
+            f"Column {name!r} holds {kind}, not numbers. Convert it, or leave it out of columns=."
+        )
+    if values.null_count == len(values) and not is_number(kind):
+        return np.full(len(values), np.nan)
+    if pa.types.is_integer(kind) and values.null_count:
         # Arrow would round large integers on the way to floats.
-        whole = values.fill_null(0).to_numpy().reshape(-1, width)
-        floats = convert(whole, FLOAT64, True, place).reshape(-1)
+        floats = convert(values.fill_null(0).to_numpy().reshape(-1, width), FLOAT64, True, place).reshape(-1)
         return np.where(values.is_null().to_numpy(zero_copy_only=False), np.nan, floats)
-    if pa.types.is_decimal(values.type):
+    if pa.types.is_decimal(kind):
         # Through text, since Arrow's direct cast does not always give the nearest float.
         values = values.cast(pa.string())
-    if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type)):
+    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
         values = values.cast(pa.float64())
-    result: Array = values.to_numpy(zero_copy_only=False)
-    return result
+    return np.asarray(values.to_numpy(zero_copy_only=False))

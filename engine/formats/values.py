@@ -1,5 +1,6 @@
 """Which numbers can be stored, and conversion between types without silent loss."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ EXACT_INTEGERS = 2**53
 # BLAS wakes its threads for longer dot products.
 _SHORT = 8192
 _SAFE_SQUARES = MAX_MAGNITUDE**2 / 2
+# NumPy's `isbuiltin` for a type that another library has registered.
+_ADDED_TYPE = 2
 
 
 def stored_type(requested: Any) -> np.dtype[Any]:
@@ -34,6 +37,19 @@ def stored_type(requested: Any) -> np.dtype[Any]:
     if dtype not in STORED:
         raise InvalidInputError(f"dtype={requested!r} cannot be stored. Use {', '.join(STORED_TYPES)}.")
     return dtype
+
+
+def widened(given: np.dtype[Any]) -> np.dtype[Any]:
+    """float32 for the narrow types that libraries add to NumPy, such as bfloat16. Others stay."""
+    return np.dtype(np.float32) if given.isbuiltin == _ADDED_TYPE and np.can_cast(given, "f4") else given
+
+
+def from_tensor(data: Any) -> Any:
+    """A PyTorch tensor as an array, wherever it lives and whatever it tracks. Anything else stays."""
+    if not hasattr(data, "detach"):
+        return data
+    tensor = data.detach().cpu()
+    return (tensor.float() if re.search("bfloat16|float8", str(tensor.dtype)) else tensor).numpy()
 
 
 def natural_type(given: np.dtype[Any]) -> np.dtype[Any]:

@@ -138,14 +138,14 @@ def test_attributes_can_come_after_the_first_rows(path):
 @pytest.mark.parametrize("rows", [3, 30])
 def test_the_first_commit_fixes_the_scales(path, tiny_limits, rows):
     engine.build(path, np.empty((0, 2)), metric="seuclidean")
-    vectors = np.column_stack([np.arange(rows) ** 2, np.full(rows, 0.1)])
+    vectors = np.column_stack([np.arange(rows) ** 2, np.arange(rows) % 2])
     with engine.open(path, writable=True) as index:
         with index.transaction():
             for some in np.split(vectors, 3):
                 index.add(some if rows == 3 else vectors)
         index.add([[1e6, 1e6]])
         index.compact()
-    assert Store(path).snapshot.settings.scales == pytest.approx([vectors[:, 0].std(), 1])
+    assert Store(path).snapshot.settings.scales == pytest.approx(vectors.std(axis=0))
 
 
 def test_segments_stay_few_and_deleted_rows_give_their_space_back(path, tiny_limits):

@@ -3,6 +3,7 @@ import json
 import re
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -85,3 +86,42 @@ def test_damage_is_reported_and_the_rest_is_saved(run, plain, points):
     with np.load("rows.npz") as saved:
         assert len(saved["id"]) == 2000 - info.page_size
         assert (saved["vector"] == points[saved["id"]]).all()
+
+
+def test_a_folder_an_export_and_a_join_by_name(run):
+    table = pa.table({"x": [0.0, 5.0], "y": [1.0, 9.0], "name": ["a", "b"], "year": [2020, 2021]})
+    pq.write_to_dataset(table, "folder", partition_cols=["year"])
+    run("build folder a.idx --key-column name --attributes year")
+    run("build folder b.idx --columns y,x")
+    pairs = run("join a.idx b.idx --radius 0")
+    assert sorted(zip(pairs.column("left_key", str), pairs.column("right"), strict=True)) == [
+        ("a", 0),
+        ("b", 1),
+    ]
+    run("export a.idx rows.npz")
+    run("build rows.npz c.idx --id-column id --key-column key --attributes year")
+    assert "Deleted 1 row" in run("delete c.idx --ids 0.0").err
+    assert run("query c.idx folder --columns x,y -k 1 --where 'year = 2021'").column("key", str) == ["b", "b"]
+
+
+def test_a_guess_is_told_once(run):
+    Path("a.csv").write_text("x;y\n1,5;2,5\n")
+    for line in ("build a.csv a.idx", "add a.idx a.csv", "query a.idx a.csv"):
+        assert run(line).err.count("decimal marks") == 1
+
+
+def test_quotes_and_titles_can_be_settled(run):
+    Path("a.csv").write_text('1,2,3\n"a,1,1\nb",2,2\n')
+    run("build a.csv a.idx --key-column 1 --skip 1 --quote none --no-header")
+    assert run("query a.idx --vector 1,1").column("key", str) == ['"a', 'b"']
+
+
+def test_the_metric_and_the_bits_come_from_the_file(run):
+    words = np.array([[0], [2**64 - 1]], np.uint64)
+    with h5py.File("a.hdf5", "w") as file:
+        file["train"], file["test"], file.attrs["distance"] = np.eye(2), [[3.0, 0.0]], "angular"
+    run("build a.hdf5 a.idx")
+    assert run("query a.idx a.hdf5").column("distance", float) == [0, 1]
+    np.save("words.npy", words)
+    run("build words.npy b.idx --metric hamming")
+    assert run("query b.idx words.npy").column("distance", float) == [0, 64, 0, 64]

@@ -16,7 +16,7 @@ from engine import distributed
 from engine.catalog.folder import beside
 from engine.distributed import repeats, shards
 from engine.distributed.folder import MANIFEST, read_manifest
-from engine.formats import UnusedColumnsWarning
+from engine.formats import GuessWarning, UnusedColumnsWarning
 from engine.system import files
 
 dask_distributed = pytest.importorskip("distributed")
@@ -219,6 +219,27 @@ def test_shards_share_scales(client, tmp_path):
         np.testing.assert_allclose(engine.open(path).info.scales, rows.std(axis=0), rtol=1e-12)
 
 
+def test_files_that_differ_are_read_as_one_build_reads_them(client, tmp_path):
+    folder = tmp_path / "rows"
+    folder.mkdir()
+    first, second = ({"x": ROWS[some, 0], "y": ROWS[some, 1]} for some in (slice(9), slice(9, 20)))
+    pq.write_table(pa.table(first | {"s": pa.nulls(9)}), folder / "a.parquet")
+    pq.write_table(pa.table(second | {"s": ["t"] * 11, "z": ROWS[:11, 2]}), folder / "b.parquet")
+    with pytest.raises(engine.InvalidInputError, match="first one lacks: z"):
+        distributed.build(tmp_path / "many", folder, client=client, attributes="s")
+    assert_builds_alike(client, tmp_path, folder, columns="x,y", attributes="s")
+    with distributed.open(tmp_path / "many", client=client) as many:
+        assert many.attributes([0, 19]).to_pydict() == {"s": [None, "t"]}
+
+
+def test_the_survey_checks_scales_and_tells_its_guesses(client, tmp_path):
+    (tmp_path / "a.csv").write_text("x;y\n1,5;2,5\n")
+    with pytest.raises(engine.InvalidInputError, match="scales="):
+        distributed.build(tmp_path / "many", tmp_path / "a.csv", client=client, metric="seuclidean")
+    with pytest.warns(GuessWarning, match="decimal"):
+        distributed.build(tmp_path / "many", tmp_path / "a.csv", client=client).close()
+
+
 def test_unused_columns_are_told_to_the_client(client, tmp_path):
     pq.write_table(TABLE[:10], tmp_path / "rows.parquet")
     with pytest.warns(UnusedColumnsWarning, match="year"):
@@ -231,7 +252,7 @@ def test_failed_builds_name_the_cause_and_publish_nothing(client, tmp_path, npy)
     np.save(tmp_path / "bad.npy", bad)
     before = set(os.listdir(tmp_path))
     for source, options, message in [
-        (tmp_path / "bad.npy", {"memory": "1MB"}, r"bad\.npy.*row 2500\b"),
+        (tmp_path / "bad.npy", {"memory": "1MB"}, r"row 2500 of .*bad\.npy"),
         (npy, {"ids": [*IDS[:-1], IDS[0]]}, f"id {IDS[0]} is given more than once"),
         (npy, {"keys": [*KEYS[:-1], KEYS[5]]}, "'00005' is given to more than one row"),
         (npy, {"ids": IDS[1:]}, "2,999 entries"),

@@ -213,3 +213,45 @@ def test_arrays_need_only_numpy():
         "assert not {'numba', 'pyarrow', 'pandas'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+class Tensor:
+    """Refuses conversion as PyTorch's do: while it tracks a gradient, and in a type that NumPy lacks."""
+
+    def __init__(self, values, dtype="torch.bfloat16", requires_grad=True):
+        self.values, self.shape, self.dtype, self.requires_grad = values, values.shape, dtype, requires_grad
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, rows):
+        return Tensor(self.values[rows], self.dtype, self.requires_grad)
+
+    def detach(self):
+        return Tensor(self.values, self.dtype, False)
+
+    def cpu(self):
+        return self
+
+    def float(self):
+        return Tensor(self.values, "torch.float32", self.requires_grad)
+
+    def numpy(self, *_, **__):
+        if self.requires_grad or self.dtype == "torch.bfloat16":
+            raise RuntimeError("cannot convert")
+        return self.values
+
+    __array__ = numpy
+
+
+@pytest.mark.parametrize("library", ["torch", "ml_dtypes"])
+def test_bfloat16_is_read_as_float32(read, library):
+    if library == "torch":
+        rows = Tensor(ROWS.astype("f4"))
+    else:
+        rows = ROWS.astype(pytest.importorskip("ml_dtypes").bfloat16)
+    each = [rows[row] for row in range(20)]
+    for data in (rows, [rows[:7], rows[7:]], each, iter(each), {"v": rows}):
+        got = read(data, chunk_bytes=200)
+        assert (got.rows, got.vectors.dtype) == (ROWS.tolist(), "float32")
+    assert read_queries(rows[3], dimensions=3).tolist() == ROWS[3:4].tolist()

@@ -1,3 +1,4 @@
+import json
 import struct
 import sys
 
@@ -69,7 +70,7 @@ def test_hdf5_has_rows_in_train_and_queries_in_test(read, tmp_path, monkeypatch)
         read(path)
 
 
-@pytest.mark.parametrize("suffix", ["npy", "h5", "parquet", "arrow", "xlsx", "fvecs.gz", "csv.gz"])
+@pytest.mark.parametrize("suffix", ["npy", "h5", "parquet", "arrow", "npz", "xlsx", "fvecs.gz", "csv.gz"])
 @pytest.mark.parametrize("content", [b"", b"1,2\n3,4\n"])
 def test_a_file_that_is_not_what_its_name_says(read, save, suffix, content):
     with pytest.raises(InvalidInputError, match=rf"a\.{suffix}"):
@@ -79,5 +80,59 @@ def test_a_file_that_is_not_what_its_name_says(read, save, suffix, content):
 def test_a_missing_file_is_reported_before_any_rows(save, tmp_path, read):
     with pytest.raises(FileNotFoundError):
         read([save("1,nan\n"), tmp_path / "absent.csv"])
-    with pytest.raises(InvalidInputError, match="not a regular file"):
+    with pytest.raises(InvalidInputError, match="folder of Parquet files"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("stated", [2, 1000])
+def test_the_first_rows_of_a_big_ann_file(read, save, stated):
+    content = struct.pack("<2I6f", stated, 3, 1, 2, 3, 4, 5, 6)
+    assert read(save(content, "base.fbin.crop_nb_2")).rows == ROWS
+    with pytest.raises(InvalidInputError, match="cannot be read"):
+        read(save(content[:-12], "base.fbin.crop_nb_2"))
+
+
+@pytest.mark.parametrize("suffix", ["ibin", "gt", "bin"])
+def test_ground_truth_gives_its_ids(read, save, suffix):
+    assert read(save(struct.pack("<8I6f", 2, 3, *range(1, 7), *range(6)), f"a.{suffix}")).rows == ROWS
+
+
+def safetensors(**tensors):
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, (kind, values) in tensors.items():
+        offsets = [len(data), len(data := data + values.tobytes())]
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def test_safetensors(read, save):
+    halves = np.array([[0x3F80, 0xC020], [0x7180, 0x0000]], "<u2")
+    content = safetensors(weight=("BF16", halves))
+    got = read(save(content, "a.safetensors"), chunk_bytes=1)
+    assert (got.rows, got.vectors.dtype) == ([[1, -2.5], [2.0**100, 0]], "float32")
+    several = safetensors(n=("I64", np.array([7, 9])), v=("F16", np.array(ROWS, "f2")))
+    got = read(save(several, "b.safetensors"), ids="n")
+    assert (got.rows, got.ids, got.vectors.dtype) == (ROWS, [7, 9], "float16")
+    for damaged in (content[:-1], content[:20], b"", struct.pack("<Q", 2) + b"[]"):
+        with pytest.raises(InvalidInputError, match="cannot be read"):
+            read(save(damaged, "c.safetensors"))
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+def test_npz(read, tmp_path, write, order):
+    path, rows = tmp_path / "a.npz", np.array(ROWS, "f4", order=order)
+    write(path, rows)
+    assert read([path, path], chunk_bytes=1, missing="mean").rows == ROWS * 2
+    write(path, train=rows, test=rows[1:])
+    assert (read(path).rows, read_queries(path, dimensions=3).tolist()) == (ROWS, ROWS[1:])
+    write(path, a=rows, b=rows[1:], name=["x", "y"], n=[5, 0], n_missing=[False, True])
+    got = read(path, columns="a", keys="name", attributes="n", chunk_bytes=1)
+    assert (got.rows, got.keys, got.attributes) == (ROWS, ["x", "y"], {"n": [5, None]})
+    for options, message in (({}, "several vector columns"), ({"columns": "b", "keys": "name"}, "in length")):
+        with pytest.raises(InvalidInputError, match=message):
+            read(path, **options)
+    write(path, a=rows, name=np.array(["x", "y"], object))
+    with pytest.raises(InvalidInputError, match="pickled"):
+        read(path, keys="name")

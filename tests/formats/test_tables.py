@@ -1,3 +1,4 @@
+import datetime as dt
 import json
 from decimal import Decimal
 
@@ -77,8 +78,17 @@ def test_gaps_in_lists(read, table):
 
 
 def test_no_rows(read, table):
-    got = read(table({"x": pa.array([], pa.int8()), "k": pa.array([], pa.string())}), keys="k")
-    assert (got.vectors.shape, got.vectors.dtype, got.keys) == ((0, 1), "int8", [])
+    none = pa.array([], pa.int8())
+    got = read(table({"x": none, "y": none, "k": pa.array([], pa.string())}), keys="k")
+    assert (got.vectors.shape, got.vectors.dtype, got.keys) == ((0, 2), "int8", [])
+
+
+@pytest.mark.parametrize("kind", [pa.null(), pa.float64(), pa.string(), pa.list_(pa.float32())])
+def test_an_empty_column_does_not_tell_the_dimensions(read, table, kind):
+    with pytest.raises(InvalidInputError, match=r"'embedding' is empty.*\(0, d\)"):
+        read(table({"embedding": pa.array([], kind)}), columns="embedding")
+    got = read(table({"embedding": pa.array([], kind)}), columns="embedding", dimensions=3)
+    assert got.vectors.shape == (0, 3)
 
 
 def test_queries_are_matched_by_name(table):
@@ -147,7 +157,7 @@ def test_choosing_columns_of_an_array(read):
         ([{"x": [1]}, {"x": [1], "y": [2]}], {}, "first one lacks: y"),
         ([{"x": [1], "a": [1]}, {"x": [1]}], {"attributes": "a"}, "same id, key and attribute"),
         ([{"x": [1], "a": [1]}, {"x": [1], "a": ["007"]}], {"attributes": "a"}, "one type"),
-        ([{"x": [1], "a": [1]}, {"x": [1], "a": [1.5]}], {"attributes": "a"}, "one type"),
+        ([{"x": [1], "a": [2**53 + 1]}, {"x": [1], "a": [1.5]}], {"attributes": "a"}, "one type"),
         (pl.LazyFrame(DATA), {}, "collect"),
     ],
 )
@@ -206,3 +216,69 @@ def test_collections_that_are_no_columns_are_refused(column, message):
 def test_bytes_or_a_struct_is_the_value_of_one_row(value):
     (chunk,) = open_source([[1.0]], attributes={"value": value}).chunks()
     assert chunk.attributes["value"].to_pylist() == [value]
+
+
+@pytest.mark.parametrize("kind", [pa.list_view(pa.float32()), pa.large_list_view(pa.float32())])
+def test_views_of_lists_are_vectors(read, kind):
+    backwards = pa.array(ROWS, kind).take([2, 1, 0])
+    for data in (backwards, pa.table({"v": backwards})):
+        got = read(data)
+        assert (got.rows, got.vectors.dtype) == (ROWS[::-1], "float32")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["CustomerID", "customerId", "USERID", "ID_shop", "IdShop", "shop.id", "uuid", "level_0", "row_number"],
+)
+def test_identifiers_are_not_coordinates(read, name):
+    with pytest.raises(InvalidInputError, match="identifier"):
+        read({name: [1], "x": [2]})
+    assert read({name: [1], "x": [2]}, columns=[name]).rows == [[1]]
+
+
+def test_measurements_may_end_like_identifiers(read):
+    names = ["humid", "LIPID", "heat_index", "Centroid", "width", "idle", "Ideal"]
+    assert read(dict.fromkeys(names, (1,))).source.columns["coordinates"] == names
+
+
+def test_a_saved_index_is_known_without_its_metadata(read, table):
+    assert read(table({"x": [1.5], "__index_level_0__": [7]})).rows == [[1.5]]
+
+
+def test_series_are_matched_by_name(read):
+    rows = [pd.Series({"x": 1.0, "y": 2.0}), pd.Series({"y": 4.0, "x": 3.0})]
+    assert read(rows).rows == read(iter(rows)).rows == [[1, 2], [3, 4]]
+    layout = open_source({"y": [0], "x": [0]}).layout
+    assert read_queries(rows, dimensions=2, layout=layout).tolist() == [[2, 1], [4, 3]]
+    for other in (pd.Series({"x": 1.0, "z": 2.0}), [1.0, 2.0]):
+        with pytest.raises(InvalidInputError):
+            read([rows[0], other])
+
+
+def test_nan_in_an_attribute_is_null(read, table):
+    scores = pa.array([1.0, float("nan"), 5.0])
+    assert read(table({"x": [1, 2, 3], "s": scores}), attributes="s").attributes == {"s": [1, None, 5]}
+    assert read(np.eye(3), attributes=pa.table({"s": scores})).attributes == {"s": [1, None, 5]}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("wrap", [lambda time: time, lambda time: [time], lambda time: {"at": time}])
+def test_times_beside_dates_are_kept(read, order, wrap):
+    noon = dt.datetime(2020, 1, 2, 12)
+    values = [wrap(dt.date(2020, 1, 1)), None, wrap(noon)][::order]
+    for column in (values, pd.Series(values, dtype=object)):
+        found = read(np.eye(3), attributes={"t": column}).attributes["t"]
+        assert found[::order] == [wrap(dt.datetime(2020, 1, 1)), None, wrap(noon)]
+    with pytest.raises(InvalidInputError, match="time zone"):
+        read(np.eye(2), attributes={"t": [wrap(noon), wrap(noon.replace(tzinfo=dt.UTC))][::order]})
+
+
+def test_nanoseconds_in_a_list_are_kept(read):
+    times = [pd.Timestamp("2020-01-01 00:00:00.000000001"), pd.NaT]
+    assert read(np.eye(2), attributes={"t": times}).attributes == {"t": [times[0], None]}
+
+
+def test_the_first_vectors_may_be_missing(read, table):
+    vectors = pa.array([[1.0, 2.0]] + [None] * 40 + [[1.0, 2.0]], pa.list_(pa.float64()))
+    assert read(table({"v": vectors}), missing="drop", chunk_bytes=64).numbers == [0, 41]
+    assert read(pa.table({"v": vectors[1:]}).to_reader(3), missing="drop").numbers == [40]

@@ -61,6 +61,6 @@ def test_no_square_vanishes_or_overflows(build, unit):
 
 def test_standardizing_by_deviation_or_by_given_scales(build):
     rows = np.array([[0.1, 1e9], [0.1, 1e9 + 4], [0.1, 1e9], [0.1, 1e9 + 4]])
-    assert build(rows, metric="seuclidean").info.scales == (1, 2)
+    assert build(np.tile(rows, (8, 1)), metric="seuclidean").info.scales == (1, 2)
     index = build(rows, metric="seuclidean", scales=[1, 8])
     assert_same(index.search(rows[0], 4), ([[0, 0, 0.5, 0.5]], [[0, 2, 1, 3]]))

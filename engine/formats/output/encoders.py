@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from engine.display import python_values
-from engine.formats.labels import plain
+from engine.formats.arrow import plain
 from engine.formats.output.target import Encoder, Target
 from engine.formats.text.cells import guard_formulas
 

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine.errors import InvalidInputError
+from engine.formats.arrow import contiguous, plain
 from engine.formats.chunk import CHUNK_BYTES, Array
-from engine.formats.frames import contiguous
-from engine.formats.labels import plain
 from engine.formats.output.encoders import text_column
 from engine.formats.output.target import Encoder, Target
 from engine.formats.output.truth import Hits

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from engine.errors import InvalidInputError
+from engine.formats.arrow import arrow_column
 from engine.formats.binary import BIN_TYPES, VECS_TYPES
 from engine.formats.chunk import CHUNK_BYTES, Array, Chunk
 from engine.formats.columns import Layout
-from engine.formats.frames import arrow_column
 from engine.formats.output.npz import write_npy
 from engine.formats.output.results import TABLE_FORMATS, ResultWriter
 from engine.formats.output.target import Destination, Target, open_target

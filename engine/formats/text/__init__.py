@@ -7,6 +7,5 @@ find exactly as many as were handed to it. Where two readings are plausible, the
 
 from engine.formats.text.delimited import Delimited, attribute_types
 from engine.formats.text.json_lines import JsonLines
-from engine.formats.text.old import TextPart  # noqa: F401
 
 __all__ = ["Delimited", "JsonLines", "attribute_types"]

@@ -1,0 +1,118 @@
+"""Any library's column as an Arrow array, with no value changed on the way."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Set
+from datetime import date, datetime, time
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from engine.attributes.types import converted, stored_type
+from engine.errors import InvalidInputError
+from engine.formats.values import from_tensor, widened
+
+REFUSALS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, TypeError, ValueError, OverflowError)
+"""What Arrow raises for values that it cannot convert."""
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind))
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    return isinstance(kind, _LISTS) and (is_number(kind.value_type) or pa.types.is_null(kind.value_type))
+
+
+def contiguous(column: Any) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def plain(column: Any) -> Any:
+    """Undo the encodings of text and categories, which differ between libraries and chunks."""
+    kind = stored_type(column.type)
+    encoded = kind != column.type and (pa.types.is_dictionary(column.type) or kind == pa.string())
+    return converted(contiguous(column), kind) if encoded else column
+
+
+def sequence(values: Any, name: str) -> Any:
+    """A column's values as something with a length and slices. A single value becomes one row."""
+    if isinstance(values, Set):
+        raise InvalidInputError(
+            f"Cannot read {name}: a set has no order. Give a list, in the order of the rows."
+        )
+    if isinstance(values, Mapping) and not all(isinstance(field, str) for field in values):
+        raise InvalidInputError(f'Cannot read {name} from a dict. Give a list, as to_dict("list") does.')
+    values = from_tensor(values)
+    if hasattr(values, "iloc"):
+        is_plain = isinstance(values.dtype, np.dtype) if hasattr(values, "dtype") else True
+        return values.to_numpy() if is_plain else contiguous(_converted_whole(values, name))
+    if hasattr(values, "__arrow_c_stream__"):
+        return values if isinstance(values, pa.ChunkedArray) else pa.chunked_array(values)
+    if getattr(values, "shape", None) == ():
+        return np.reshape(values, 1)
+    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
+        return values if hasattr(values, "shape") else [values]
+    return values if hasattr(values, "__getitem__") else list(values)
+
+
+def arrow_column(values: Any, name: str) -> pa.Array:
+    """Convert one column. Rows of a matrix become lists."""
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = sequence(values, name)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return contiguous(values)
+    if hasattr(values, "shape"):
+        values = np.asanyarray(values)
+        values = values.astype(widened(values.dtype).newbyteorder("="), copy=False)
+        if values.ndim == 2 and values.shape[1]:
+            return pa.FixedSizeListArray.from_arrays(arrow_column(values.reshape(-1), name), values.shape[1])
+    return contiguous(_converted_whole(values, name))
+
+
+def _converted_whole(values: Any, name: str) -> Any:
+    try:
+        if not isinstance(values, list | tuple) and getattr(values, "dtype", None) != np.dtype(object):
+            return pa.array(values, from_pandas=True)
+        kind = pa.infer_type(values, from_pandas=True)
+        if "date32" in str(kind) or "timestamp" in str(kind):
+            return _with_times(values)
+        return pa.array(values, None if kind == pa.string() else kind, from_pandas=True)
+    except REFUSALS as error:
+        raise InvalidInputError(f"Cannot read {name} ({error}). Give values of one type.") from error
+
+
+def _with_times(values: Any) -> Any:
+    """Arrow gives a whole column the type of its first date, which would drop later times and zones."""
+    forms: dict[str, set[str]] = defaultdict(set)
+
+    def note(value: Any, field: str) -> None:
+        if isinstance(value, date) and value == value:
+            forms[field].add("date" if type(value) is date else "zoned" if value.tzinfo else "time")  # type: ignore[attr-defined]
+            forms[field] |= {"nanoseconds"} if getattr(value, "nanosecond", 0) else set()
+
+    def as_time(value: Any, field: str) -> Any:
+        return datetime.combine(value, time()) if type(value) is date and "time" in forms[field] else value
+
+    _each_leaf(list(values), note)
+    if any("zoned" in found and found & {"date", "time"} for found in forms.values()):
+        raise ValueError("only some of its dates and times have a time zone")
+    if any({"date", "time"} <= found for found in forms.values()):
+        values = _each_leaf(list(values), as_time)
+    column = pa.array(values, from_pandas=True)
+    if "nanoseconds" in forms[""] and pa.types.is_timestamp(column.type):
+        return pa.array(values, pa.timestamp("ns", column.type.tz), from_pandas=True)
+    return column
+
+
+def _each_leaf(value: Any, change: Callable[[Any, str], Any], field: str = "") -> Any:
+    if isinstance(value, list | tuple):
+        return [_each_leaf(item, change, field) for item in value]
+    if isinstance(value, dict):
+        return {name: _each_leaf(item, change, f"{field}.{name}") for name, item in value.items()}
+    return change(value, field)
