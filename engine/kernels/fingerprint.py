@@ -21,6 +21,7 @@ from engine.kernels import target
 
 # The language gives operators and fields their meaning, and no kernel names the functions that do so.
 _LANGUAGE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+_PLAIN = {int, float, str, type(None)}
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
@@ -46,15 +47,17 @@ class _Walk:
         self._numbers: dict[Any, int] = {}
 
     def add(self, value: Any) -> None:
-        if isinstance(value, FunctionType | type):
+        if type(value) in _PLAIN:
+            self.found.append(value)
+        elif isinstance(value, (FunctionType, type)):
             self._add_definition(value)
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, (tuple, list)):
             self.found.append(len(value))
             for each in value:
                 self.add(each)
         elif isinstance(value, dict):
             self.add(list(value.items()))
-        elif isinstance(value, set | frozenset):
+        elif isinstance(value, (set, frozenset)):
             self.add(sorted(value, key=repr))
         elif isinstance(value, CodeType):
             self.found.append((value.co_code, value.co_names, value.co_exceptiontable))
@@ -82,8 +85,8 @@ class _Walk:
             self._add_class(definition)
         else:
             cells = [cell.cell_contents for cell in definition.__closure__ or ()]
-            self.add((definition.__code__, definition.__defaults__, definition.__kwdefaults__, cells))
-            self.add((list(definition.__annotations__.values()), vars(definition)))
+            extras = definition.__defaults__, definition.__kwdefaults__, *cells, *vars(definition).values()
+            self.add((definition.__code__, *definition.__annotations__.values(), *extras))
             self._add_named(definition.__globals__, _names_in(definition.__code__))
 
     def _add_class(self, kind: type) -> None:

@@ -100,7 +100,12 @@ def compile_entry_point(
 ) -> tuple[Callable[..., Any], bytes]:
     """What Python calls, and the same for `load`."""
     compiled = _compile(function, arguments, result, "entry point")
-    return compiled.entry_point, serialize.dumps(compiled._reduce())
+    (name, form, (machine_code, _)), *rest = compiled._reduce()
+    # Numba keeps the IR too, for callers to inline. There are none, and loading needs only one name from it.
+    stub = binding.parse_assembly(
+        f'define void @"{compiled.fndesc.llvm_cpython_wrapper_name}"() {{ ret void }}'
+    )
+    return compiled.entry_point, serialize.dumps(((name, form, (machine_code, stub.as_bitcode())), *rest))
 
 
 def load(code: bytes) -> Callable[..., Any]:
