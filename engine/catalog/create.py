@@ -23,7 +23,7 @@ from engine.catalog.folder import (
     sweep,
     unused_number,
 )
-from engine.catalog.intake import Intake, Mode
+from engine.catalog.intake import Intake, Mode, check_first_scales
 from engine.catalog.manifest import Definition
 from engine.catalog.pending import Pending
 from engine.catalog.publishing import FolderKind, publishing
@@ -124,6 +124,8 @@ def _build(
     part, definition = maker.write_part(intake.definition, intake.rows())
     stored = (part,) if part else ()
     snapshot = Snapshot(folder, definition, stored, Pending(definition), generation, intake.next_id)
+    if intake.definition.settings.scales is None:
+        check_first_scales(snapshot)
     if can_commit:
         files.sync_directory(folder)
         with closing(Database.of(folder)) as database:

@@ -17,7 +17,7 @@ from engine.catalog.commits import Commit
 from engine.catalog.database import Database
 from engine.catalog.export import Rows, rows_to_merge
 from engine.catalog.folder import sweep
-from engine.catalog.intake import Intake, Mode, require_distinct
+from engine.catalog.intake import Intake, Mode, check_first_scales, require_distinct
 from engine.catalog.manifest import NO_IDS, PENDING, Batch, Change, Definition
 from engine.catalog.part import Part, StoredPart
 from engine.catalog.pending import Pending
@@ -151,6 +151,8 @@ class Draft:
         base, snapshot, changes = self._base, self.snapshot, self._changes
         if snapshot is base.snapshot:
             return base
+        if base.snapshot.settings.scales is None:
+            check_first_scales(snapshot)
         if self.made_files:
             files.sync_directory(snapshot.folder)
         if (

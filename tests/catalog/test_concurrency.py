@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -93,6 +94,19 @@ def test_a_second_writer_waits_and_then_gives_up(line, path):
             with in_child(refused):
                 patient = pool.submit(line.delete, [0, 1])
         assert patient.result() == 1
+
+
+def test_ctrl_c_ends_a_wait_for_the_lock(line, path):
+    patient = engine.open(path, writable=True, timeout=60)
+    # A shell starts a background job with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with line.transaction(), pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+            patient.delete([0])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert patient.delete([0]) == 1
 
 
 def test_closed_and_read_only_handles(line, path):

@@ -95,6 +95,32 @@ def test_salvage_goes_on_without_a_segment(path, model):
     assert file.name in losses
 
 
+@pytest.mark.parametrize("is_damaged", [True, False])
+def test_a_handle_for_salvage_answers_no_query(path, model, is_damaged):
+    if is_damaged:
+        max(path.glob("*.segment")).unlink()
+    row, id_ = [0.0, 0.0, 0.0], min(model.rows)
+    with engine.open(path, on_damage=lambda loss: None) as index:
+        for query in (
+            lambda: index.search(row),
+            lambda: index.search_radius(row, 1),
+            lambda: index.count_radius(row, 1),
+            lambda: index.nearest(row),
+            lambda: index.explain(row),
+            lambda: index.knn_graph(1),
+            lambda: index.knn_graph_chunks(1),
+            lambda: index.join(1),
+            lambda: engine.build(path.with_name("sound"), [row]).join(1, index),
+            lambda: index.get([id_]),
+            lambda: index.attributes([id_]),
+            lambda: index.keys_of([id_]),
+            lambda: index.ids_of([model.rows[id_].key]),
+        ):
+            with pytest.raises(engine.InvalidInputError, match="answers no query"):
+                query()
+        assert (sum(len(chunk.ids) for chunk in index.chunks()) < len(model.rows)) == is_damaged
+
+
 def test_salvage_never_revives_rows_from_a_damaged_file_of_deletions(path, model):
     flip(min(path.glob("*.deleted")), 3)
     keys, losses = salvage(path)

@@ -74,6 +74,7 @@ def test_damage_is_reported_and_the_rest_is_saved(run, plain, points):
     with engine.open("plain.idx") as index:
         segment, info = index.snapshot.stored[0].segment, index.info
         path, page = segment.path, segment.regions.leaves
+        del segment
     content = bytearray(path.read_bytes())
     content[page * info.block_size] ^= 1
     path.unlink()

@@ -10,10 +10,12 @@ import pytest
 import engine
 from engine import plots
 from engine.cli import photographs
+from tests.systems import posix_only
 
 MANUAL = Path(__file__).parents[2] / "docs" / "command-line.md"
 
 
+@posix_only
 def test_the_shell_examples_run_and_print_what_the_manual_shows(run):
     blocks = re.findall(r"```(sh|csv)\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     assert {language for language, _ in blocks} == {"sh", "csv"}

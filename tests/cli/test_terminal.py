@@ -34,7 +34,7 @@ MISTAKES = {
     "query table.idx --vector 1,2,3 -k 2 --radius 1": "does not go with -k",
     "query table.idx --vector 1,2,3 --where 'yr\n< 3'": "year",
     "query table.idx --vector 1,2,3 -o hits.xlsx": ".parquet",
-    "query table.idx --vector 1,2,3 -o absent/hits.csv": "absent/hits.csv",
+    "query table.idx --vector 1,2,3 -o absent/hits.csv": str(Path("absent/hits.csv")),
     "query table.idx table.csv -o table.csv": "would replace the queries",
     "explain table.idx points.npy --row 2000": "no row 2000",
     "explain table.idx --id 99999999999999999999": "int64",
