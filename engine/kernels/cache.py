@@ -71,4 +71,7 @@ def _folders() -> Iterator[Path]:
     yield Path(__file__).parent / "__pycache__"
     import platformdirs  # few processes come this far
 
-    yield platformdirs.user_cache_path("nearpage", appauthor=False)
+    # A container's user may have no home. platformdirs then raises, or in older releases leaves the "~".
+    with suppress(RuntimeError):
+        if (folder := platformdirs.user_cache_path("nearpage", appauthor=False)).is_absolute():
+            yield folder

@@ -139,15 +139,11 @@ def declare_fields(owner: type, names: Iterable[str], getter: Callable[..., Valu
 
 @functools.cache
 def _overload_field(owner: type, name: str, getter: Callable[..., Value]) -> None:
-    @intrinsic  # type: ignore[untyped-decorator]
-    def get(_: Any, kind: Any) -> Any:
-        return kind.field(name)(kind), lambda context, builder, _, values: getter(
-            context, builder, kind, *values, name
-        )
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Value:
+        return getter(context, builder, signature.args[0], values[0], name)
 
-    overload_attribute(owner, name)(
-        lambda struct: (lambda struct: get(struct)) if struct.field(name) else None
-    )
+    read = intrinsic(lambda typing_context, kind: (kind.field(name)(kind), lower))
+    overload_attribute(owner, name)(lambda struct: struct.field(name) and (lambda struct: read(struct)))
 
 
 def _declare_annotated(

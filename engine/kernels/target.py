@@ -6,7 +6,7 @@ from typing import NamedTuple
 from llvmlite import binding
 from numba import config
 
-# LLVM leaves these out of an Arm CPU's list, on macOS if not everywhere, and goes by the CPU's name.
+# LLVM may leave these out of an Arm CPU's list, and go by the CPU's name.
 _IMPLIED_ON_ARM = ("crc", "dotprod", "i8mm")
 _PROBE = """
 declare void @elsewhere()

@@ -10,6 +10,7 @@ from pathlib import Path
 import numba
 import platformdirs
 import pytest
+from platformdirs import user_cache_path
 
 from engine import settings, warming
 from engine.kernels import cache, shortcuts, target
@@ -95,6 +96,17 @@ def test_a_read_only_installation_caches_in_the_users_folder(installed):
     installed.forbid_writing("package")
     assert (installed.answer(), installed.answer(), installed.compilations) == (ANSWER, ANSWER, 1)
     assert [path.parent.name for path in installed.files()] == ["home"]
+
+
+def test_a_user_without_a_home(installed, monkeypatch):
+    pwd = pytest.importorskip("pwd")
+    installed.forbid_writing("package")
+    monkeypatch.setattr(platformdirs, "user_cache_path", user_cache_path)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(installed.root)
+    assert (installed.answer(), installed.files()) == (ANSWER, [])
 
 
 def test_a_full_disk_leaves_nothing_behind(installed, monkeypatch):
