@@ -179,7 +179,8 @@ def copy_access(model: Path, path: Path) -> None:
             os.chown(path, -1, wanted.st_gid)
         except OSError:
             mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # Our own group gets what anyone gets.
-    if mode != stat.S_IMODE(actual.st_mode):
+    # A file system such as FAT shows the same permissions for all of its files, and refuses to change them.
+    if mode & 0o666 != actual.st_mode & 0o666:
         os.chmod(path, mode)
     if wanted.st_uid != actual.st_uid:
         with suppress(OSError):  # Only root can, and its change must not lock the owner out.
