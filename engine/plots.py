@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 FORMATS = (".png", ".svg", ".pdf")
 
 _INK, _PALE = "#1f5fa8", "#e3e7ec"
-_STRIPES = 500
-_MOST_SAMPLED, _MOST_SAMPLED_VALUES = 5000, 4_000_000
+_STRIPES = 500  # About one to a pixel.
+_MOST_SAMPLED, _MOST_SAMPLED_VALUES = 5000, 4_000_000  # More points would hide each other, or take long.
+_COUNTED_AT_ONCE = 1 << 20
 
 
 def save(figure: Figure, path: str | os.PathLike[str]) -> None:
@@ -93,9 +94,9 @@ def draw_index(index: Index) -> Figure:
         raise InvalidInputError("There is no tree to draw: the index is empty, or needs compact to get one.")
     figure, (scatter, sizes, fullness) = _panels([4.2, 2.6, 3.7], 3.8)
     part = max(snapshot.stored, key=lambda each: each.rows)
-    starts, ends = top_level_clusters(part.segment)
+    starts, ends = top_level_clusters(part.segment, snapshot.clustering)
     palette = import_extra("matplotlib", "plot").colormaps["tab20"].colors
-    colours = np.array(palette[0::2] + palette[1::2])
+    colours = np.resize(palette[0::2] + palette[1::2], (len(starts), 3))
 
     positions = _sampled_positions(part, snapshot.settings.dimensions)
     points, (across, up) = _flattened(part.segment.rows_at(positions), snapshot.settings)
@@ -105,7 +106,8 @@ def draw_index(index: Index) -> Figure:
         title=f"Top level ({snapshot.clustering}): {len(points):,} rows drawn", xlabel=across, ylabel=up
     )
 
-    sizes.bar(range(1, len(starts) + 1), ends - starts, color=colours[: len(starts)])
+    rows = [_live_rows(part, start, end) for start, end in zip(starts, ends, strict=True)]
+    sizes.bar(range(1, len(starts) + 1), rows, color=colours)
     sizes.set(title="Rows in each cluster", xlabel="cluster", xticks=sorted({1, len(starts)}))
 
     use = page_use(index)
@@ -120,12 +122,17 @@ def draw_index(index: Index) -> Figure:
     return figure
 
 
-def top_level_clusters(segment: Segment) -> tuple[np.ndarray, np.ndarray]:
-    """Where each entry of the root starts and ends, in tree order."""
-    root = entries_of(segment.nodes()[segment.header.root][None])[0]
-    used = root[root[:, LINK] != UNUSED]
-    used = used[np.argsort(used[:, START])]
-    return used[:, START], used[:, END]
+def top_level_clusters(segment: Segment, clustering: str) -> tuple[np.ndarray, np.ndarray]:
+    """Where each cluster starts and ends, in tree order. Without a clusterer, the root's entries."""
+    entries, root = entries_of(segment.nodes()), segment.header.root
+    if root == 0 and clustering not in ("none", "kmeans"):  # it found one cluster, which needs no node above
+        return np.array([0]), np.array([segment.positions])
+    # Beyond sixteen, clusters are grouped under the nodes that follow the root.
+    last = len(entries) - 1 if root else root
+    top = entries[root : last + 1].reshape(-1, entries.shape[2])
+    top = top[(top[:, LINK] != UNUSED) & ((top[:, LINK] <= root) | (top[:, LINK] > last))]
+    top = top[np.argsort(top[:, START])]
+    return top[:, START], top[:, END]
 
 
 def page_use(index: Index) -> dict[str, tuple[int, float]]:
@@ -159,11 +166,19 @@ def _sampled_positions(part: Part, dimensions: int) -> np.ndarray:
     segment = part.segment
     count = min(segment.positions, _MOST_SAMPLED, _MOST_SAMPLED_VALUES // dimensions)
     positions = np.random.default_rng(0).choice(segment.positions, count, replace=False)
-    is_live = (
-        segment.ids_at(positions) != PADDING_ID if part.live is None else masks.contains(part.live, positions)
-    )
-    live: np.ndarray = positions[is_live]
+    live: np.ndarray = positions[_is_live(part, positions)]
     return live
+
+
+def _is_live(part: Part, positions: np.ndarray) -> np.ndarray:
+    if part.live is None:
+        return np.asarray(part.segment.ids_at(positions) != PADDING_ID)
+    return masks.contains(part.live, positions)
+
+
+def _live_rows(part: Part, start: int, end: int) -> int:
+    chunks = (np.arange(at, min(at + _COUNTED_AT_ONCE, end)) for at in range(start, end, _COUNTED_AT_ONCE))
+    return sum(int(np.count_nonzero(_is_live(part, positions))) for positions in chunks)
 
 
 def _flattened(rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, tuple[str, str]]:

@@ -22,9 +22,6 @@ def bound_lines(axes: int) -> int:
     return 2 * axes
 
 
-box_lines = bound_lines
-
-
 @inline
 def clear(shape: NodeShape, bounds: Floats, centres: Floats) -> None:
     empty_intervals(bounds)

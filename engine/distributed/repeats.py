@@ -1,84 +1,96 @@
 """Finds an id or key that more than one shard holds. Each shard refuses its own repeats.
 
-While a shard is built, its ids and keys go to scratch space as sorted *runs* of (hash, id). A checking task
-then takes one range of hashes from every run, so that its memory does not grow with the index.
+While a shard is built, its ids and its keys each go to scratch space as a *list* of (hash, id), sorted. A
+checking task then takes one range of hashes from every list, so that its memory does not grow with the index.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from engine.distributed.folder import attempt_path
-from engine.errors import InvalidInputError
 from engine.formats import Chunk
 from engine.index import Index
+from engine.segment.sorting import PAIR_BYTES, refuse_repeated_ids, sorted_records
+from engine.segment.spool import Spool, records_of
+from engine.system import files
 
 PAIRS_AT_ONCE = 1 << 21
+"""For a checking task: 100 MB, and a fifth of a second."""
 
 # Multiplying by an odd number spreads ids evenly, and never makes two of them equal.
-_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+_SPREAD = np.int64(0x9E3779B97F4A7C15 - 2**64)
 
 
 @dataclass(frozen=True)
-class Run:
+class HashList:
     role: str
     """Either ids or keys."""
     path: Path
     shard: Path
 
+    def between(self, least: int, end: int) -> np.ndarray:
+        """The pairs whose hashes are from `least` up to `end`."""
 
-class RunWriter:
-    """Watches the chunks of one shard go by."""
+        def hash_at(place: int) -> int:
+            file.seek(place * PAIR_BYTES)
+            return int(np.frombuffer(file.read(8), "<i8")[0])
 
-    def __init__(self, scratch: Path, shard: Path) -> None:
-        self._scratch, self._shard = scratch, shard
-        self._pending: dict[str, list[np.ndarray]] = {}
-        self.runs: list[Run] = []
+        places = range(self.path.stat().st_size // PAIR_BYTES)
+        with open(self.path, "rb", buffering=0) as file:
+            first, stop = (bisect_left(places, bound, key=hash_at) for bound in (least, end))
+        return np.fromfile(self.path, "<i8", 2 * (stop - first), offset=first * PAIR_BYTES).reshape(-1, 2)
+
+
+class Lister:
+    """Watches the chunks of one shard go by. `memory` is that of the shard's build."""
+
+    def __init__(self, scratch: Path, shard: Path, memory: int = 1 << 30) -> None:
+        self._folder, self._shard, self._memory = attempt_path(scratch), shard, memory
+        self.lists: list[HashList] = []
+        self.runs = self.lists
 
     def watch(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        waiting = 0
-        for chunk in chunks:
-            ids = (chunk.row_numbers if chunk.ids is None else chunk.ids).astype(np.uint64)
-            if chunk.ids is not None:
-                self._pending.setdefault("ids", []).append(np.stack([ids * _SPREAD, ids]))
-            if chunk.keys is not None:
-                from engine.attributes.table import hash_keys
+        files.make_directory(self._folder)
+        # The spooled rows take up to half of the memory meanwhile.
+        by_id, by_key = (Spool(self._folder, PAIR_BYTES, self._memory // 64) for _ in range(2))
+        with closing(by_id), closing(by_key):
+            for chunk in chunks:
+                ids = (chunk.row_numbers if chunk.ids is None else chunk.ids).astype(np.int64)
+                if chunk.ids is not None:
+                    by_id.append(records_of(ids[:, None], ids * _SPREAD))
+                if chunk.keys is not None:
+                    from engine.attributes.table import hash_keys
 
-                hashes = hash_keys(chunk.keys).view(np.uint64)
-                self._pending.setdefault("keys", []).append(np.stack([hashes, ids]))
-            waiting += len(ids)
-            if waiting >= PAIRS_AT_ONCE:
-                self._flush()
-                waiting = 0
-            yield chunk
-        self._flush()
-
-    def _flush(self) -> None:
-        while self._pending:
-            role, pieces = self._pending.popitem()
-            pairs, path = np.hstack(pieces), attempt_path(self._scratch, ".npy")
-            np.save(path, pairs.take(pairs[0].argsort(), axis=1))
-            self.runs.append(Run(role, path, self._shard))
+                    by_key.append(records_of(ids[:, None], hash_keys(chunk.keys)))
+                yield chunk
+        for role, spool in (("ids", by_id), ("keys", by_key)):
+            if spool.rows:
+                with files.OutputFile(self._folder / role) as file:
+                    for pairs in sorted_records(spool, self._memory // 4):
+                        file.write(pairs)
+                self.lists.append(HashList(role, file.path, self._shard))
 
 
-def refuse_repeats(runs: Sequence[Run], number: int, ranges: int) -> None:
-    """Check one of so many equal ranges of hashes, in runs of one role."""
-    least, greatest = np.uint64((number << 64) // ranges), np.uint64(((number + 1) << 64) // ranges - 1)
-    pieces = []
-    for run in runs:
-        pairs = np.load(run.path, mmap_mode="r")
-        wanted = slice(pairs[0].searchsorted(least), pairs[0].searchsorted(greatest, "right"))
-        pieces.append(np.array(pairs[:, wanted]))
-    hashes, ids = np.hstack(pieces)
-    owners = np.repeat(np.arange(len(runs)), [piece.shape[1] for piece in pieces])
+Run, RunWriter = HashList, Lister
+
+
+def refuse_repeats(lists: Sequence[HashList], number: int, ranges: int) -> None:
+    """Check one of so many equal ranges of hashes, in lists of one role."""
+    least, end = ((each << 64) // ranges - 2**63 for each in (number, number + 1))
+    pieces = [each.between(least, end) for each in lists]
+    hashes, ids = np.concatenate(pieces).T
+    if lists[0].role == "ids":
+        return refuse_repeated_ids(np.sort(ids))
+    owners = np.repeat(np.arange(len(lists)), [len(piece) for piece in pieces])
     ascending = np.sort(hashes)
     for repeated in ascending[1:][ascending[1:] == ascending[:-1]]:
         places = np.flatnonzero(hashes == repeated)
-        if runs[0].role == "ids":
-            raise InvalidInputError(f"id {ids[places[0]]} is given more than once: ids must be unique")
-        _refuse_equal_keys([(runs[owners[place]].shard, int(ids[place])) for place in places])
+        _refuse_equal_keys([(lists[owners[place]].shard, int(ids[place])) for place in places])
 
 
 def _refuse_equal_keys(rows: list[tuple[Path, int]]) -> None:

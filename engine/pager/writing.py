@@ -28,8 +28,8 @@ class MemorySink:
 class BlockWriter:
     """Writes whole blocks anywhere, and remembers their checksums for the table. One thread."""
 
-    def __init__(self, sink: Sink, block_size: int) -> None:
-        self.block_size = block_size
+    def __init__(self, sink: Sink, block_size: int, batch_bytes: int = _BATCH_BYTES) -> None:
+        self.block_size, self.batch_bytes = block_size, min(batch_bytes, _BATCH_BYTES)
         self._sink = sink
         self._checksums: list[tuple[int, np.ndarray]] = []
 
@@ -55,7 +55,7 @@ class Region:
     def __init__(self, writer: BlockWriter, first_page: int, item_bytes: int = 1) -> None:
         self._writer, self._page, self._item_bytes = writer, first_page, item_bytes
         self._used = writer.block_size // item_bytes * item_bytes
-        self._batch = np.zeros((max(1, _BATCH_BYTES // writer.block_size), writer.block_size), np.uint8)
+        self._batch = np.zeros((max(1, writer.batch_bytes // writer.block_size), writer.block_size), np.uint8)
         self._filled = 0
 
     def append(self, items: np.ndarray) -> None:

@@ -7,20 +7,23 @@ import numpy as np
 from engine.pager.writing import BlockWriter, Region, Sink
 from engine.segment.layout import PADDING_ID, Header, pack_header, regions_of
 from engine.segment.spool import ID_BYTES, ids_of
-from engine.sketch.model import Model, model_content
+from engine.sketch.model import Model, model_arrays
 
-_GATHERED_BYTES = 1 << 20
+_GATHERED_BYTES = 1 << 20  # Rows are put in order and laid out while they are in the CPU's cache.
 
 
 class Assembly:
     """Takes a header that lacks only what is known last: its nodes, root and height. One thread."""
 
-    def __init__(self, sink: Sink, header: Header, model: Model) -> None:
+    def __init__(self, sink: Sink, header: Header, model: Model, buffer_bytes: int = _GATHERED_BYTES) -> None:
         self._sink, self._header = sink, header
-        self._writer = BlockWriter(sink, header.block_size)
+        self._writer = BlockWriter(sink, header.block_size, buffer_bytes)
         regions, shape = regions_of(header), header.shape
         self._open: list[Region] = []
-        self._region(regions.model).append(model_content(model))
+        model_region = Region(self._writer, regions.model)
+        for array in model_arrays(model):
+            model_region.append(array)
+        model_region.flush()
         self.sketches = self._region(regions.sketches)
         self.fine = self._region(regions.fine, shape.fine_bytes or 1)
         self.nodes = self._region(regions.nodes)

@@ -18,8 +18,10 @@ from engine.sketch.encode import embedded_points
 from engine.sketch.model import FEW_DIMENSIONS, Model, Shape
 from engine.trees.dispatch import BY_CLUSTERING, BY_NAME
 
-_KMEANS_ROUNDS = 8
-_FITTED_ROWS = 4000
+_KMEANS_ROUNDS = 8  # Later rounds change no query's cost.
+_FITTED_ROWS = 4000  # Enough for a few dozen clusters, and quick for a clusterer that is quadratic.
+# Of a build's memory, for the trees' own clusterers. Beyond the last, their own limits are the tighter.
+_BYTES_PER_PAIR, _BYTES_PER_VALUE, _AMPLE_MEMORY = 160, 300, 640_000_000
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def _around(centres: np.ndarray, axes: int) -> Clusters:
 
 
 def kmeans(points: np.ndarray, axes: int, count: int) -> Clusters:
-    """Of a shuffled sample. Starting from random rows gives dense regions their share of the centres."""
+    """Of a shuffled sample. Starting from random rows gives dense regions their due of the centres."""
     clusters = _around(points[:count], axes)
     for _ in range(_KMEANS_ROUNDS):
         clusters = _around(means_by_label(points, clusters.label(points, points), clusters.count), axes)
@@ -79,16 +81,22 @@ def kmeans(points: np.ndarray, axes: int, count: int) -> Clusters:
 
 
 def by_turns(count: int) -> Clusters:
-    """Equal shares, for rows that nothing tells apart."""
+    """Equal piles, for rows that nothing tells apart."""
     return Clusters(count, lambda records, _: np.arange(len(records)) * count // len(records))
 
 
-def fit_clusterer(name: str, clusterer: Any, model: Model, sample: np.ndarray, seed: int) -> Clusters:
+def fit_clusterer(
+    name: str, clusterer: Any, model: Model, sample: np.ndarray, seed: int, memory: int
+) -> Clusters:
     """Fit HARP, spectral clustering or the user's own clusterer to embedded rows, in the rows' units."""
     from sklearn.base import clone
     from sklearn.neighbors import KNeighborsClassifier
 
     tree = BY_CLUSTERING.get(name)
+    sample = sample[:_FITTED_ROWS]
+    if tree is not None and memory < _AMPLE_MEMORY:
+        by_width = memory // (_BYTES_PER_VALUE * model.shape.dimensions)
+        sample = sample[: max(min(math.isqrt(memory // _BYTES_PER_PAIR), by_width), 2)]
     clusterer = clone(clusterer, safe=False) if tree is None else tree.clusterer(len(sample), seed)
 
     def embedded(records: np.ndarray) -> np.ndarray:
@@ -98,7 +106,7 @@ def fit_clusterer(name: str, clusterer: Any, model: Model, sample: np.ndarray, s
         unscaled: np.ndarray = points / model.shape.scale + model.array("centre")[: points.shape[1]]
         return unscaled
 
-    points = embedded(sample[:_FITTED_ROWS])
+    points = embedded(sample)
     try:
         labels = clusterer.fit_predict(points)
     except ValueError as error:

@@ -9,6 +9,7 @@ A tree says how to rank a range of points and how to bound it; everything else i
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -42,6 +43,9 @@ from engine.trees.nodes import (
 
 # Uneven cuts leave a child about two thirds full, so sixteen of them hold ten times as much.
 _GROWTH_PER_LEVEL = 10
+# Coordinates under the nodes of one compiled call: a few hundredths of a second, then Ctrl-C is heeded.
+_WORK_AT_ONCE = 1 << 23
+_CENTROID_POINTS = 256  # A centre only orders a search, so a sample's will do.
 
 
 class Sapling(Struct):
@@ -90,7 +94,7 @@ def _cover(
 @kernel
 def _centroid(points: Points, start: int, end: int) -> Floats:
     """Of all the points, or of a sample where there are many."""
-    centre, count = scratch_point(points, 1), lesser(end - start, 256)
+    centre, count = scratch_point(points, 1), lesser(end - start, _CENTROID_POINTS)
     for axis in range(0, points.stride, LANES):
         sums = splat(0.0)
         for draw in range(count):
@@ -184,9 +188,15 @@ def _divide(sapling: Sapling, node: Floats, start: int, end: int) -> int:
 
 @EntryPoint
 def _grow(sapling: Sapling, number: int) -> int:
-    """Fill nodes from `number` on, while there is room for their children. Returns the next to fill."""
+    """Fill some nodes from `number` on, while there is room for their children. Returns the next to fill."""
     shape, points, ranges = sapling.shape, sapling.points, sapling.ranges
-    while number < sapling.node_count and 3 * (sapling.node_count + LANES) <= len(ranges):
+    work = 0
+    while (
+        number < sapling.node_count
+        and 3 * (sapling.node_count + LANES) <= len(ranges)
+        and work < _WORK_AT_ONCE
+    ):
+        work += (ranges[3 * number + 1] - ranges[3 * number]) * points.stride
         node = part(sapling.nodes, number * shape.words, shape.words)
         _clear(shape, node, points, 0)
         for slot in range(_divide(sapling, node, ranges[3 * number], ranges[3 * number + 1])):
@@ -202,7 +212,9 @@ def _grow(sapling: Sapling, number: int) -> int:
     return number
 
 
-def grow_tree(shape: NodeShape, run_rows: int, points: Points, records: np.ndarray) -> tuple[np.ndarray, int]:
+def grow_tree(
+    shape: NodeShape, run_rows: int, points: Points, records: np.ndarray, heed: Callable[[], None]
+) -> tuple[np.ndarray, int]:
     """Sort `points.order` into tree order. Returns the nodes, root first, and how many levels they make."""
     sapling = Sapling(
         shape=shape,
@@ -215,11 +227,13 @@ def grow_tree(shape: NodeShape, run_rows: int, points: Points, records: np.ndarr
     nodes, ranges = np.empty((0, shape.words), np.float32), np.array([[0, len(records), 1]])
     filled = 0
     while filled < sapling.node_count:
-        room = sapling.node_count + len(records) // run_rows // 8 + LANES
-        grown = np.empty((room, shape.words), np.float32)
-        grown[:filled] = nodes[:filled]
-        nodes, ranges = grown, np.resize(ranges, (room, 3))
-        sapling.assign(nodes=nodes, ranges=ranges)
+        heed()
+        if sapling.node_count + LANES > len(nodes):
+            room = sapling.node_count + len(records) // run_rows // 8 + LANES
+            grown = np.empty((room, shape.words), np.float32)
+            grown[:filled] = nodes[:filled]
+            nodes, ranges = grown, np.resize(ranges, (room, 3))
+            sapling.assign(nodes=nodes, ranges=ranges)
         filled = _grow(sapling, filled)
     order, entries = points.array("order"), entries_of(nodes[:filled])
     order &= 0xFFFFFFFF
@@ -230,9 +244,9 @@ def grow_tree(shape: NodeShape, run_rows: int, points: Points, records: np.ndarr
 
 @EntryPoint
 def cover_clusters(shape: NodeShape, node: Floats, centres: Points, points: Points, counts: Longs) -> None:
-    """Stretch a node above the parts over more points, of which `counts[s]` in turn belong to slot s.
+    """Stretch a node above the shares over more points, of which `counts[s]` in turn belong to slot s.
 
-    A node of all zeros is first set up around `centres`. Until the parts are placed, every link is
+    A node of all zeros is first set up around `centres`. Until the shares are placed, every link is
     UNUSED and an entry's end is the number of points that it covers.
     """
     if entry_of(node, 0)[LINK] != UNUSED:

@@ -12,17 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.ctree.bounds import box_lines
 from engine.errors import CorruptIndexError, FormatVersionError
-from engine.kernels.lanes import LANES
-from engine.kernels.norms import float32_slack
 from engine.kernels.structs import Struct
 from engine.pager.checksum import block_checksums
 from engine.pager.geometry import SECTOR, blocks_for, page_size
 from engine.settings import FORMAT_VERSION
 from engine.sketch.model import NO_SKETCH, Shape, model_bytes
-from engine.trees.nodes import CTREE, ENTRY_LINES, SPREAD_LINES, NodeShape
-from engine.vptree.shells import shell_lines
+from engine.trees.dispatch import node_shape as node_shape
 
 MAGIC = int.from_bytes(b"nearpage", "little")
 MAX_POSITIONS = 2**31 - 1
@@ -65,15 +61,6 @@ class Regions(Struct):
     """Of whatever a run is scanned in: the sketches, or without them the leaves."""
     page_size: int
     fine_per_page: int
-
-
-def node_shape(tree: int, shape: Shape) -> NodeShape:
-    axes = shape.tree_axes
-    bound_lines = box_lines(axes) if tree == CTREE else shell_lines(axes)
-    words = (ENTRY_LINES + bound_lines + SPREAD_LINES + axes) * LANES
-    return NodeShape(
-        tree=tree, norm=shape.norm, axes=axes, bound_lines=bound_lines, words=words, slack=float32_slack(axes)
-    )
 
 
 def regions_of(header: Header) -> Regions:

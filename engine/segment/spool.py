@@ -1,8 +1,8 @@
 """Records on their way into a segment, in memory or in a temporary file."""
 
 import itertools
-import os
 from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +40,15 @@ class Spool:
     def is_on_disk(self) -> bool:
         return self._file is not None
 
-    def sibling(self) -> "Spool":
-        """An empty spool for some of these records, kept where they are."""
-        return Spool(self.scratch, self.record_bytes, 0 if self.is_on_disk else self._memory)
+    @contextmanager
+    def siblings(self, count: int) -> Iterator[list["Spool"]]:
+        """Empty spools for these records to be dealt to, kept where they are, and closed afterwards."""
+        memory = 0 if self.is_on_disk else self._memory
+        with ExitStack() as stack:
+            yield [
+                stack.enter_context(closing(Spool(self.scratch, self.record_bytes, memory)))
+                for _ in range(count)
+            ]
 
     def append(self, records: np.ndarray) -> None:
         self.rows += len(records)
@@ -62,10 +68,12 @@ class Spool:
         """Records drawn from the whole spool, so that a sorted input misleads nothing, in random order."""
         picks = np.sort(random.choice(self.rows, min(count, self.rows), replace=False))
         if self._file is not None:
+            records = np.empty((len(picks), self.record_bytes), np.uint8)
             with open(self._file.path, "rb", buffering=0) as file:
-                size = self.record_bytes
-                content = b"".join(os.pread(file.fileno(), size, pick * size) for pick in picks.tolist())
-            return random.permutation(np.frombuffer(content, np.uint8).reshape(-1, size))
+                for record, pick in zip(records, picks.tolist(), strict=True):
+                    file.seek(pick * self.record_bytes)
+                    file.readinto(record.data)
+            return random.permutation(records)
         starts = np.cumsum([0] + [len(piece) for piece in self._pieces])
         cuts = np.searchsorted(picks, starts)
         taken = [piece[picks[cuts[at] : cuts[at + 1]] - starts[at]] for at, piece in enumerate(self._pieces)]
@@ -86,10 +94,8 @@ class Spool:
         if self._file is not None:
             with open(self._file.path, "rb") as file:
                 for start in range(0, self.rows, rows):
-                    count = min(rows, self.rows - start)
-                    yield np.fromfile(file, np.uint8, count * self.record_bytes).reshape(
-                        count, self.record_bytes
-                    )
+                    size = min(rows, self.rows - start) * self.record_bytes
+                    yield np.fromfile(file, np.uint8, size).reshape(-1, self.record_bytes)
         self._pieces.reverse()
         while self._pieces:
             gathered, count = [], 0
@@ -111,6 +117,6 @@ class Spool:
 
 def deal(records: np.ndarray, order: np.ndarray, counts: np.ndarray, spools: list[Spool]) -> None:
     """Give each spool its count of the records, taken in this order."""
-    for spool, share in zip(spools, np.split(order, np.cumsum(counts)[:-1]), strict=True):
-        if len(share):
-            spool.append(records.take(share, axis=0))
+    for spool, picks in zip(spools, np.split(order, np.cumsum(counts)[:-1]), strict=True):
+        if len(picks):
+            spool.append(records.take(picks, axis=0))

@@ -1,5 +1,7 @@
 """Rows to points and sketches, in bulk."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from engine.kernels.compiler import EntryPoint
@@ -11,9 +13,12 @@ from engine.kernels.spans import Bytes, Doubles, Floats, Ints, part
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import TILE_ROWS
 from engine.sketch.grid import encode_grids
-from engine.sketch.model import BITS, GRID, PRINCIPAL, Model
+from engine.sketch.model import BITS, GRID, PRINCIPAL, ROTATION_STEP, Model
 from engine.sketch.principal import encode_coarse, encode_fine
 from engine.sketch.space import Point, new_point, place, write_tree_point
+
+# Multiplications in one compiled call: a twentieth of a second, after which Ctrl-C is heeded.
+_WORK_AT_ONCE = 1 << 28
 
 
 class Encoded(Struct):
@@ -28,13 +33,15 @@ class Encoded(Struct):
 
 
 @EntryPoint
-def _encode(model: Model, rows: Bytes, values: Doubles, point: Point, out: Encoded) -> None:
-    """Each row is the last `row_bytes` of an equal share of `rows`."""
+def _encode(
+    model: Model, rows: Bytes, values: Doubles, point: Point, out: Encoded, start: int, end: int
+) -> None:
+    """Each row is the last `row_bytes` of an equal slice of `rows`."""
     shape, stride = model.shape, quotient(len(rows), out.rows)
     axes = shape.rotated_axes if len(out.coarse) else shape.tree_axes
     embedded, tree_point = quotient(len(out.embedded), out.rows), quotient(len(out.tree_points), out.rows)
     coarse, fine = quotient(len(out.coarse), out.rows), quotient(len(out.fine), out.rows)
-    for row in range(out.rows):
+    for row in range(start, end):
         content = part(rows, (row + 1) * stride - shape.row_bytes, shape.row_bytes)
         widen(content, shape.stored_type, shape.columns, values)
         place(model, values, out.are_queries != 0, axes, point)
@@ -48,36 +55,48 @@ def _encode(model: Model, rows: Bytes, values: Doubles, point: Point, out: Encod
             encode_fine(model, point, part(out.fine, row * fine, fine))
 
 
-def _run(model: Model, records: np.ndarray, out: Encoded) -> Encoded:
-    out.rows = len(records)
-    _encode(model, records, np.zeros(padded(model.shape.columns)), new_point([model.shape]), out)
+def _fill(
+    model: Model, records: np.ndarray, out: Encoded, heed: Callable[[], None] = lambda: None
+) -> Encoded:
+    shape, out.rows = model.shape, len(records)
+    values, point = np.zeros(padded(shape.columns)), new_point([shape])
+    step = max(1, _WORK_AT_ONCE // (padded(shape.dimensions) * max(shape.rotated_axes, ROTATION_STEP)))
+    for start in range(0, len(records), step):
+        heed()
+        _encode(model, records, values, point, out, start, min(start + step, len(records)))
     return out
 
 
 def embedded_points(model: Model, records: np.ndarray, are_queries: bool = False) -> np.ndarray:
     """Float64 points before any rotation. Each record ends in a row's bytes."""
     points = np.empty((len(records), model.shape.dimensions))
-    _run(model, records, Encoded(embedded=points, are_queries=int(are_queries)))
+    _fill(model, records, Encoded(embedded=points, are_queries=int(are_queries)))
     return points
 
 
-def encode_rows(model: Model, records: np.ndarray, sketches: bool) -> Encoded:
-    """The points that a tree is grown on and, if wanted, the sketches that do not depend on order."""
+def tree_points(model: Model, records: np.ndarray) -> np.ndarray:
+    """The points that a tree is grown on."""
+    points = np.empty((len(records), padded(model.shape.tree_axes)), np.float32)
+    return _fill(model, records, Encoded(tree_points=points)).array("tree_points")
+
+
+def encode_rows(model: Model, records: np.ndarray, heed: Callable[[], None]) -> Encoded:
+    """Those points, and the sketches that do not depend on order. `heed` may raise to stop the work."""
     shape, rows = model.shape, len(records)
     out = Encoded(tree_points=np.empty((rows, padded(shape.tree_axes)), np.float32))
-    if sketches and shape.sketch == PRINCIPAL:
+    if shape.sketch == PRINCIPAL:
         out.assign(
             coarse=np.empty((rows, 1 + padded(shape.coarse_bytes) // 4), np.int32),
             fine=np.empty((rows, shape.fine_bytes), np.uint8),
         )
-    return _run(model, records, out)
+    return _fill(model, records, out, heed)
 
 
-def points_of(tree_points: np.ndarray, order: np.ndarray, seed: int = 0) -> Points:
-    stride = tree_points.shape[1]
+def points_of(coordinates: np.ndarray, order: np.ndarray, seed: int = 0) -> Points:
+    stride = coordinates.shape[1]
     scratch = np.zeros(SCRATCH_POINTS * stride, np.float32)
     return Points(
-        coordinates=tree_points,
+        coordinates=coordinates,
         stride=stride,
         order=order,
         scratch=scratch,

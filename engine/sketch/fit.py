@@ -27,16 +27,23 @@ from engine.sketch.space import ROW_EXTENT, set_slack
 from engine.sketch.widths import PROBES, choose_widths, fills_many_dimensions
 from engine.threads import one_blas_thread
 
-_LEAST_ROWS_SKETCHED = 128
-_LEAST_JUDGED = 4096
-_SWEPT_RUN_ROWS = 256
-_MOST_AXES = 1024
-_LEAST_STEP = 2.0**-60
-_MOST_EMBEDDED = 1e300
-_LEAST_ROWS_BOUNDED = 48
+_LEAST_ROWS_SKETCHED = 128  # Fewer are measured sooner than a query is coded.
+_LEAST_ROWS_BOUNDED = 48  # The same, for screening.
+_LEAST_JUDGED = 4096  # A smaller sample cannot tell how many dimensions the rows fill.
+_SWEPT_RUN_ROWS = 256  # Where the tree prunes little, long runs spread the cost of visiting an entry.
+_MOST_AXES = 1024  # No sketch is wider.
+_MOST_FACTORING = 7e9  # Dimensions × axes²: a step of QR then takes half a second, which Ctrl-C can wait.
+_LEAST_STEP = 2.0**-60  # Its square is a normal float32.
+_MOST_EMBEDDED = 1e300  # Sums of such values stay finite.
+# Bytes of a build's memory that a dimension needs, for a rotation and its copy, or for nodes and runs
+# over every axis, in shares large enough to fill them.
+_ROTATED_BYTES, _UNROTATED_BYTES = 400, 10_000
+_CRAMPED_AXES = 256  # What nodes bound where even that is lacking: 48 KiB a node.
 
 
-def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int, tree_axes: int) -> Model:
+def fit_model(
+    settings: Settings, extent: Extent, sample: np.ndarray, rows: int, tree_axes: int, memory: float
+) -> Model:
     """Choose the bounding space and the sketches for `rows` rows, from a sample of their records.
 
     If the space is rotated, nodes bound at most `tree_axes` of its axes.
@@ -49,13 +56,24 @@ def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int,
         raise InvalidInputError("a row divided by its scales exceeds 1e300: give larger scales")
     shape.scale = 2.0 ** min(math.frexp(ROW_EXTENT)[1] - 2 - math.frexp(magnitude)[1], 1000)
     uncentred = new_model(shape, **arrays)
-    points = _inliers(embedded_points(uncentred, sample))
+    sampled = embedded_points(uncentred, sample)
+    points = _inliers(sampled)
     centre = points.mean(axis=0)
+    probes = (
+        embedded_points(uncentred, sample[:PROBES], True)
+        if shape.metric == INNER_PRODUCT
+        else sampled[:PROBES]
+    )
+    if not np.shares_memory(probes, points):  # wide rows leave no room for a needless copy
+        probes -= centre
+    del sampled
     points -= centre
     arrays["centre"] = centre / shape.scale
     defect = 0.0
-    if settings.sketches and rows >= _LEAST_ROWS_SKETCHED:
-        probes = embedded_points(uncentred, sample[:PROBES], shape.metric == INNER_PRODUCT) - centre
+    is_sketched = settings.sketches and rows >= _LEAST_ROWS_SKETCHED
+    if shape.dimensions * (_ROTATED_BYTES if is_sketched and shape.norm == L2 else _UNROTATED_BYTES) > memory:
+        shape.tree_axes = _CRAMPED_AXES
+    elif is_sketched:
         if _suits_grid(shape, points, probes):
             _choose_grid(shape)
         else:
@@ -63,6 +81,7 @@ def fit_model(settings: Settings, extent: Extent, sample: np.ndarray, rows: int,
                 defect = _choose_principal(
                     shape, arrays, points, probes, rows, settings.block_size, tree_axes
                 )
+    del points, probes
     set_slack(shape, arrays["centre"], defect)
     return new_model(shape, **arrays)
 
@@ -73,7 +92,9 @@ def model_without_tree(settings: Settings, vectors: np.ndarray, records: np.ndar
         extent = Extent(settings)
         extent.add(vectors)
         if extent.embedded_magnitude() <= _MOST_EMBEDDED:
-            return fit_model(replace(settings, sketches=False), extent, records[:1], len(vectors), 0)
+            return fit_model(
+                replace(settings, sketches=False), extent, records[:1], len(vectors), 0, math.inf
+            )
     return new_model(plain_shape(settings), scales=np.array(settings.scales or ()))
 
 
@@ -120,7 +141,7 @@ def _principal_axes(points: np.ndarray, count: int) -> np.ndarray:
     if count == points.shape[1]:
         return np.linalg.eigh((narrow.T @ narrow).astype(np.float64))[1][:, ::-1]
     # The whole covariance would cost too much: one power step from the sample finds the subspace.
-    basis = np.linalg.qr((narrow.T @ (narrow @ narrow[:count].T)).astype(np.float64))[0]
+    basis = np.linalg.qr(np.matmul(narrow.T, np.matmul(narrow, narrow[:count].T)).astype(np.float64))[0]
     inside = _principal_axes(narrow @ basis.astype(np.float32), count)
     axes: np.ndarray = basis @ inside
     return axes
@@ -138,7 +159,11 @@ def _choose_principal(
     """Fill in the shape and arrays. Returns how far the stored axes are from orthonormal."""
     dimensions = shape.dimensions
     affordable = dimensions <= _MOST_AXES and dimensions <= len(points)
-    count = dimensions if affordable else min(_MOST_AXES, max(len(points) // 2, 1))
+    count = (
+        dimensions
+        if affordable
+        else min(_MOST_AXES, max(len(points) // 2, 1), int(math.sqrt(_MOST_FACTORING / dimensions)))
+    )
     axes = _principal_axes(points, count).astype(np.float32)
     coordinates = points.astype(np.float32) @ axes
     shape.run_rows, mixing_defect = _SWEPT_RUN_ROWS, 0.0

@@ -15,8 +15,8 @@ from engine.kernels.scalars import greater, lesser, nearest_whole
 from engine.kernels.spans import Bytes, Floats, as_floats, part
 from engine.sketch.model import Shape
 
-_LEAST_STEP = 2.0**-100
-_AXES_BETWEEN_CHECKS = 32
+_LEAST_STEP = 2.0**-100  # So that its inverse is finite.
+_AXES_BETWEEN_CHECKS = 32  # A check costs about as much as two axes.
 
 
 def grid_bytes(axes: int, run_rows: int) -> int:

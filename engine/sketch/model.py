@@ -16,7 +16,8 @@ NO_SKETCH, GRID, PRINCIPAL, BITS = range(len(SKETCHES))
 FEW_DIMENSIONS = 16
 """Up to here the tree does most of the pruning, and a query descends it alone."""
 
-ROTATION_BLOCK = 32
+ROTATION_STEP = 32
+"""The axes that are rotated at once: as many as fit in registers."""
 
 
 class Shape(Struct):
@@ -66,7 +67,7 @@ class Model(Struct):
     fine_lows: Doubles
     fine_steps: Floats
     rotation: Floats
-    """For each ROTATION_BLOCK axes, their weights on one dimension after another."""
+    """For each ROTATION_STEP axes, their weights on one dimension after another."""
     mixing: Floats
 
 
@@ -91,18 +92,19 @@ def plain_shape(settings: Settings) -> Shape:
 
 
 def rotated_room(axes: int) -> int:
-    return -(-axes // ROTATION_BLOCK) * ROTATION_BLOCK
+    return -(-axes // ROTATION_STEP) * ROTATION_STEP
 
 
 def rotation_weights(axes: np.ndarray, dimensions: int) -> tuple[np.ndarray, float]:
     """Columns that are axes, laid out as a rotation; and how far rounding leaves them from orthonormal."""
-    weights = np.zeros((padded(dimensions), rotated_room(axes.shape[1])), np.float32)
-    weights[: len(axes), : axes.shape[1]] = axes
-    stored = weights[:, : axes.shape[1]].astype(np.float64)
-    defect = float(np.linalg.norm(stored.T @ stored - np.eye(axes.shape[1])))
-    return weights.reshape(len(weights), weights.shape[1] // ROTATION_BLOCK, ROTATION_BLOCK).transpose(
-        1, 0, 2
-    ), defect
+    weights = np.zeros(
+        (rotated_room(axes.shape[1]) // ROTATION_STEP, padded(dimensions), ROTATION_STEP), np.float32
+    )
+    for step, first in zip(weights, range(0, axes.shape[1], ROTATION_STEP), strict=True):
+        step[: len(axes), : axes.shape[1] - first] = axes[:, first : first + ROTATION_STEP]
+    stored = np.zeros((padded(dimensions), axes.shape[1]))
+    stored[: len(axes)] = axes.astype(np.float32, copy=False)
+    return weights, float(np.linalg.norm(stored.T @ stored - np.eye(axes.shape[1])))
 
 
 def _arrays(shape: Shape) -> dict[str, tuple[str, int]]:
@@ -131,8 +133,8 @@ def model_over(shape: Shape, content: np.ndarray) -> Model:
     return model
 
 
-def model_content(model: Model) -> np.ndarray:
-    return np.concatenate([model.array(name).view(np.uint8) for name in _arrays(model.shape)])
+def model_arrays(model: Model) -> list[np.ndarray]:
+    return [model.array(name) for name in _arrays(model.shape)]
 
 
 def new_model(shape: Shape, **arrays: np.ndarray) -> Model:

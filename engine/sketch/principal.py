@@ -41,9 +41,9 @@ from engine.sketch.model import Model, Shape
 from engine.sketch.space import Point, coarse_head_of, head_of
 
 ANY_ERROR = 255
-_LOOSE = 1 << 30
+_LOOSE = 1 << 30  # Above every threshold, whatever product is added.
 _THRESHOLD_RANGE = float(1 << 29)
-_MAX_SHIFT = 30
+_MAX_SHIFT = 30  # The scan shifts 32-bit biases by it.
 # A stretch holds the 2¹⁶ values up to its greatest possible sum. Up to 32,767 that is all of them;
 # up to this, it leaves out only those of rows that point right away from the query, which are rare.
 _GREATEST_STRETCH = 49151

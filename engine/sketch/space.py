@@ -38,14 +38,14 @@ from engine.kernels.norms import L1, float32_slack
 from engine.kernels.scalars import greater, lesser, low_ones
 from engine.kernels.spans import Doubles, Floats, aligned_zeros, part
 from engine.kernels.structs import Struct
-from engine.sketch.model import PRINCIPAL, ROTATION_BLOCK, Model, Shape, rotated_room
+from engine.sketch.model import BITS, PRINCIPAL, ROTATION_STEP, Model, Shape, rotated_room
 
 ROW_EXTENT = 2.0**20
 """Rows are scaled to within this, so that a fourth power of a length fits in a float32."""
 UNBOUNDED = 1e37
 """A reach that prunes nothing, yet stays below the infinite bounds of unused slots."""
 
-_FARTHEST_SQUARED = 2.0**100
+_FARTHEST_SQUARED = 2.0**100  # Beyond it, sums of squares could overflow a float32.
 
 
 class Point(Struct):
@@ -75,7 +75,7 @@ def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
     # A point is off by a share of its norm: float32 rounding and, with heads, the error of a norm
     # that is taken from a difference of squares. A row's norm is at most the query's plus their gap.
     drift = 2.0**-23
-    if shape.sketch >= PRINCIPAL:
+    if shape.sketch in (PRINCIPAL, BITS):
         error = defect + (shape.dimensions + 16) * math.sqrt(shape.dimensions) * 2.0**-51
         drift += error + math.sqrt(error)
     as_norm = math.sqrt(shape.dimensions) if shape.norm == L1 else 1.0
@@ -134,12 +134,12 @@ def _embed(model: Model, values: Doubles, is_query: bool, point: Point) -> None:
 
 @kernel
 def _rotate(rotation: Floats, centred: Doubles, axes: int, out: Doubles) -> None:
-    for first in range(0, axes, ROTATION_BLOCK):
-        weights = part(rotation, first * len(centred), ROTATION_BLOCK * len(centred))
+    for first in range(0, axes, ROTATION_STEP):
+        weights = part(rotation, first * len(centred), ROTATION_STEP * len(centred))
         # Even and odd dimensions sum apart, so that a step need not wait for the last.
         low_even = high_even = low_odd = high_odd = splat_wide(0.0)
         for j in range(0, len(centred), 2):
-            even, odd, at = splat_wide(centred[j]), splat_wide(centred[j + 1]), j * ROTATION_BLOCK
+            even, odd, at = splat_wide(centred[j]), splat_wide(centred[j + 1]), j * ROTATION_STEP
             low_even = multiply_add(load_wide(weights, at), even, low_even)
             high_even = multiply_add(load_wide(weights, at + LANES), even, high_even)
             low_odd = multiply_add(load_wide(weights, at + 2 * LANES), odd, low_odd)

@@ -8,38 +8,15 @@ from engine.kernels.lanes import padded
 from engine.sketch.model import Shape
 
 PROBES = 64
+"""The sampled rows that stand for queries."""
 
-_WIDTHS = (
-    8,
-    16,
-    24,
-    32,
-    40,
-    48,
-    64,
-    80,
-    96,
-    112,
-    128,
-    144,
-    160,
-    192,
-    208,
-    224,
-    240,
-    256,
-    320,
-    384,
-    512,
-    640,
-    768,
-    1024,
-)
-_NEIGHBOURS = 10
-_RANKS = 16
-_MOST_PRUNABLE = 9
-_LEAST_UNROTATED = 64
-_MOST_UNROTATED = 8192  # so that sums of byte products stay under 2²⁸
+# Each about a fifth more than the last, with more choice where embeddings usually end up.
+_WIDTHS = (*range(8, 48, 8), *range(48, 161, 16), *range(192, 257, 16), 320, 384, 512, 640, 768, 1024)
+_NEIGHBOURS = 10  # The k that the widths are chosen for.
+_RANKS = 16  # The neighbours from whose distances the sample is extrapolated.
+_MOST_PRUNABLE = 9  # In more true dimensions, a scan of tiles beats a tree of grids.
+_LEAST_UNROTATED = 64  # In fewer, rotating costs next to nothing.
+_MOST_UNROTATED = 8192  # So that sums of byte products stay under 2²⁸.
 
 # In CPU cycles, between what a batch and a single query pay.
 _PER_BYTE_SWEPT = 1 / 80
@@ -49,13 +26,14 @@ _PER_LEAF = 300.0
 _PER_ROW_BYTE = 1 / 2
 _PER_CACHED_WEIGHT, _PER_WEIGHT, _CACHED_WEIGHTS = 1 / 8, 1 / 3, 150_000
 
-_MOST_OF_FLOAT32_SIZE = 1.345
-_ID_BYTES = 12
+_MOST_OF_FLOAT32_SIZE = 1.345  # The manual promises 1.35.
+_ID_BYTES = 12  # With its place in the look-up.
 
 
 def _squared_gaps(probes: np.ndarray, points: np.ndarray) -> np.ndarray:
-    norms = np.einsum("ij,ij->i", probes, probes)[:, None] + np.einsum("ij,ij->i", points, points)
-    gaps: np.ndarray = norms - 2 * (probes @ points.T)
+    gaps: np.ndarray = probes @ points.T
+    gaps *= -2
+    gaps += np.einsum("ij,ij->i", probes, probes)[:, None] + np.einsum("ij,ij->i", points, points)
     return gaps
 
 
@@ -63,7 +41,8 @@ def _neighbour_distances(probes: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     """To each probe's nearest points. It and its copies do not count: a query is seldom a stored row."""
     is_copy = gaps <= 1e-10 * np.einsum("ij,ij->i", probes, probes)[:, None]
     others, ranks = np.where(is_copy, max(gaps.max(), 1e-200), gaps), min(_RANKS, gaps.shape[1])
-    return np.asarray(np.sqrt(np.sort(np.partition(others, ranks - 1, axis=1)[:, :ranks], axis=1)))
+    others.partition(ranks - 1, axis=1)
+    return np.asarray(np.sqrt(np.sort(others[:, :ranks], axis=1)))
 
 
 def _growth(nearest: np.ndarray) -> float:
@@ -114,12 +93,12 @@ def choose_widths(
     head, done = np.zeros(gaps.shape, np.float32), 0
     for width in [width for width in _WIDTHS if width < available] + [available + 1]:
         axes = width - 1
-        block, probe_block = coordinates[:, done:axes], probe_coordinates[:, done:axes]
-        head += _squared_gaps(probe_block, block)
+        added, probe_added = coordinates[:, done:axes], probe_coordinates[:, done:axes]
+        head += _squared_gaps(probe_added, added)
         if not done:  # a tree is cut along about this many axes
             shape.unpruned_share = float(np.mean(head <= reach**2))
-        tails = np.maximum(tails - np.einsum("ij,ij->i", block, block), 0)
-        probe_tails = np.maximum(probe_tails - np.einsum("ij,ij->i", probe_block, probe_block), 0)
+        tails = np.maximum(tails - np.einsum("ij,ij->i", added, added), 0)
+        probe_tails = np.maximum(probe_tails - np.einsum("ij,ij->i", probe_added, probe_added), 0)
         bounds = (
             head + (np.sqrt(probe_tails, dtype=np.float32)[:, None] - np.sqrt(tails, dtype=np.float32)) ** 2
         )

@@ -23,8 +23,6 @@ from engine.kernels.scalars import greater, lesser
 from engine.kernels.spans import Floats, Ints, as_ints, part
 from engine.kernels.structs import Struct
 
-CTREE, VPTREE = range(2)
-
 LINK, FIRST_RUN, START, END = range(4)
 RUN, IDENTICAL, UNUSED = -1, -2, -3
 
@@ -33,7 +31,7 @@ ENTRY_LINES = 4
 SPREAD_LINES = 3
 RADIUS, MEAN_SQUARE, MEAN_FOURTH = 0, LANES, 2 * LANES
 
-MAX_HEIGHT = 64
+MAX_HEIGHT = 64  # Far above what a build makes. It ends a descent along damaged links.
 
 
 class NodeShape(Struct):

@@ -21,9 +21,6 @@ def bound_lines(axes: int) -> int:
     return axes + _SHELL_LINES
 
 
-shell_lines = bound_lines
-
-
 @inline
 def vantage_points_of(shape: NodeShape, bounds: Floats) -> Floats:
     return part(bounds, 0, shape.axes * LANES)

@@ -270,8 +270,8 @@ def test_keys_are_compared_when_hashes_collide(tmp_path, last_key):
     runs = []
     for number, key in enumerate(["a", "b", last_key]):
         engine.build(tmp_path / f"{number}", ROWS[:1], ids=[number], keys=[key]).close()
-        np.save(tmp_path / f"{number}.npy", np.array([[2**64 - 1], [number]], np.uint64))
-        runs.append(repeats.Run("keys", tmp_path / f"{number}.npy", tmp_path / f"{number}"))
+        np.array([2**63 - 1, number]).tofile(tmp_path / f"{number}.list")
+        runs.append(repeats.HashList("keys", tmp_path / f"{number}.list", tmp_path / f"{number}"))
     assert repeats.refuse_repeats(runs, 0, 2) is None
     if last_key == "a":
         with pytest.raises(engine.InvalidInputError, match="'a'"):

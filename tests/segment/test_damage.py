@@ -6,7 +6,8 @@ import pytest
 import engine
 from engine.pager.writing import BlockWriter
 from engine.segment import assembly
-from engine.segment.layout import node_shape, regions_of
+from engine.segment.layout import regions_of
+from engine.trees.dispatch import node_shape
 from engine.trees.nodes import END, FIRST_RUN, IDENTICAL, LINK, START, entries_of
 from tests.samples import level_rows
 

@@ -77,6 +77,32 @@ def test_memory_does_not_grow_with_the_input(build, rng, order):
     assert len(index) == len(rows)
 
 
+@pytest.mark.parametrize(
+    ("count", "columns", "options"),
+    [
+        (600_000, 2, {}),
+        (1300, 8192, {"metric": "manhattan"}),
+        (160, 65_536, {}),
+        (160, 65_536, {"metric": "chebyshev", "tree": "vptree"}),
+        (160, 65_536, {"sketches": False, "clustering": "kmeans"}),
+    ],
+)
+def test_a_build_keeps_to_its_memory_at_any_width(build, rng, count, columns, options):
+    rows = rng.random((count, columns), np.float32) * rng.random((count, 1), np.float32)
+    build(rows[:200, :40], memory="1MB", **options)  # imports and compiles
+    tracemalloc.start()
+    try:
+        index = build(rows, memory="32MB", threads=2, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 32e6
+    query = rows[7] * 0.9
+    norm = {"manhattan": 1, "chebyshev": np.inf}.get(options.get("metric"), 2)
+    lengths = np.linalg.norm(rows.astype(np.float64) - query, norm, axis=1)
+    assert index.search(query, k=3).ids.ravel().tolist() == np.argsort(lengths)[:3].tolist()
+
+
 @pytest.mark.parametrize("memory", ["1MB", "1GB"])
 @pytest.mark.parametrize("repeats", [1, 59_000])
 def test_a_repeated_id_is_named_and_nothing_is_left(tmp_path, rng, memory, repeats):
