@@ -6,11 +6,16 @@ Every pair's score is kept instead, with each cluster's best partner beside it.
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.ctree.harp_space import Floats, Histograms, Integers, validate
+from engine.kernels import spans
+from engine.kernels.compiler import EntryPoint, inline, kernel
+from engine.kernels.lanes import LANES, at_most, load, only, padded, splat, store
+from engine.kernels.scalars import greater, lesser
+from engine.kernels.spans import Longs, as_bytes, copy, part
+from engine.kernels.structs import Struct
 
 STEPS = 32
 BARRED = -np.inf
@@ -27,19 +32,32 @@ class Thresholds(NamedTuple):
     relevance: float
 
 
-class Profiles(NamedTuple):
-    """What scoring reads of the clusters. Each is a column, so that the inner loop vectorizes."""
+class Profiles(Struct):
+    """What scoring reads of the clusters, in a line for each dimension, and its work space."""
 
-    means: NDArray[np.float32]
-    half_variances: NDArray[np.float32]
+    means: spans.Floats
+    half_variances: spans.Floats
+    least_dimensions: int
+    least_relevance: float
+    totals: spans.Floats
+    selected: spans.Floats
+
+    def __init__(self, clusters: int, dimensions: int, thresholds: Thresholds) -> None:
+        means, half_variances = np.zeros((2, dimensions, padded(clusters)), np.float32)
+        totals, selected = np.zeros((2, padded(clusters)), np.float32)
+        super().__init__(means=means, half_variances=half_variances, totals=totals, selected=selected)
+        self.least_dimensions, self.least_relevance = thresholds
+
+    def describe(self, slots: slice, means: Floats, half_variances: Floats) -> None:
+        self.array("means")[:, slots], self.array("half_variances")[:, slots] = means.T, half_variances.T
 
 
 class Pairs(NamedTuple):
-    """Every pair's score, and each cluster's best."""
+    """Every pair's score, and each cluster's best. A pair belongs to its later cluster."""
 
     scores: NDArray[np.float32]
     best: NDArray[np.float32]
-    partner: Integers
+    partner: NDArray[np.int64]
 
 
 def loosening(dimensions: int) -> list[Thresholds]:
@@ -48,51 +66,79 @@ def loosening(dimensions: int) -> list[Thresholds]:
     return [*(Thresholds(round(count), float(level)) for count, level in steps), Thresholds(0, ANY_RELEVANCE)]
 
 
-@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
-def merge_scores(profiles: Profiles, cluster: int, end: int, thresholds: Thresholds) -> NDArray[np.float32]:
+@kernel
+def _score(profiles: Profiles, cluster: int, end: int, scores: spans.Floats) -> None:
     """Score `cluster` with each one before `end`: Σ R* over the dimensions where R* reaches the threshold.
 
     R* = 1 − (s²_A + s²_B) / 2 − Δ². A pair with too few such dimensions is barred.
     """
-    totals, selected = np.zeros(end, np.float32), np.zeros(end, np.int32)
-    least = np.float32(thresholds.relevance)
-    for dimension in range(len(profiles.means)):
-        means, half_variances = profiles.means[dimension], profiles.half_variances[dimension]
-        mean, ceiling = means[cluster], np.float32(1) - half_variances[cluster]
-        if ceiling < least:
+    totals, selected, room = profiles.totals, profiles.selected, len(profiles.totals)
+    zero, one, least = splat(0.0), splat(1.0), splat(profiles.least_relevance)
+    for first in range(0, end, LANES):
+        store(totals, first, zero)
+        store(selected, first, zero)
+    for line in range(0, len(profiles.means), room):
+        means, half_variances = part(profiles.means, line, room), part(profiles.half_variances, line, room)
+        mean, ceiling = splat(means[cluster]), one - splat(half_variances[cluster])
+        if not at_most(least, ceiling):
             continue
-        for other in range(end):
-            gap = means[other] - mean
-            relevance = ceiling - half_variances[other] - gap * gap
-            totals[other] += relevance if relevance >= least else np.float32(0)
-            selected[other] += np.int32(relevance >= least)
-    for other in range(end):
-        if selected[other] < thresholds.dimensions:
-            totals[other] = BARRED
-    return totals
+        for first in range(0, end, LANES):
+            gaps = load(means, first) - mean
+            relevances = ceiling - load(half_variances, first) - gaps * gaps
+            relevant = at_most(least, relevances)
+            store(totals, first, load(totals, first) + only(relevances, relevant, zero))
+            store(selected, first, load(selected, first) + only(one, relevant, zero))
+    for first in range(0, end, LANES):
+        allowed = at_most(splat(profiles.least_dimensions), load(selected, first))
+        store(totals, first, only(load(totals, first), allowed, splat(BARRED)))
+    copy(as_bytes(part(totals, 0, end)), as_bytes(scores))
 
 
-@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
-def _score_all(profiles: Profiles, thresholds: Thresholds, scores: NDArray[np.float32]) -> None:
-    """Fill the lower triangle: a pair belongs to its later cluster."""
-    for cluster in range(len(scores)):
-        scores[cluster, :cluster] = merge_scores(profiles, cluster, cluster, thresholds)
+@inline
+def _choose_partner(scores: spans.Floats, best: spans.Floats, partner: Longs, cluster: int) -> None:
+    row, chosen, highest = part(scores, cluster * len(best), cluster), 0, BARRED
+    for other in range(cluster):
+        if row[other] > highest:
+            chosen, highest = other, row[other]
+    partner[cluster], best[cluster] = chosen, highest
 
 
-@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
-def _rescore(pairs: Pairs, kept: int, gone: int, fresh: NDArray[np.float32]) -> None:
-    """Bring the table up to date after `gone` has joined `kept`, whose scores are now `fresh`."""
-    pairs.scores[kept, :kept] = fresh[:kept]
-    pairs.scores[kept + 1 :, kept] = fresh[kept + 1 :]
-    pairs.scores[gone, :] = BARRED
-    pairs.scores[:, gone] = BARRED
-    pairs.best[gone] = BARRED
-    for cluster in range(kept, len(fresh)):
-        if cluster > kept and fresh[cluster] > BARRED and fresh[cluster] >= pairs.best[cluster]:
-            pairs.partner[cluster], pairs.best[cluster] = kept, fresh[cluster]
-        elif cluster == kept or (pairs.best[cluster] > BARRED and pairs.partner[cluster] in (kept, gone)):
-            pairs.partner[cluster] = np.argmax(pairs.scores[cluster, : cluster + 1])
-            pairs.best[cluster] = pairs.scores[cluster, pairs.partner[cluster]]
+@EntryPoint
+def score_all(profiles: Profiles, count: int, scores: spans.Floats) -> None:
+    """Fill the lower triangle."""
+    for cluster in range(count):
+        _score(profiles, cluster, cluster, part(scores, cluster * count, count))
+
+
+@EntryPoint
+def _rescore(
+    profiles: Profiles,
+    scores: spans.Floats,
+    best: spans.Floats,
+    partner: Longs,
+    sizes: Longs,
+    kept: int,
+    gone: int,
+) -> None:
+    """Bring the table up to date after `gone` has joined `kept`."""
+    count = len(sizes)
+    # Nothing reads the row of a cluster that has gone, so it can hold the new scores.
+    fresh = part(scores, gone * count, count)
+    _score(profiles, kept, count, fresh)
+    best[gone] = BARRED
+    for cluster in range(count):
+        if sizes[cluster] and cluster > gone:
+            scores[cluster * count + gone] = BARRED
+        if sizes[cluster] and cluster != kept:
+            scores[greater(cluster, kept) * count + lesser(cluster, kept)] = fresh[cluster]
+    for cluster in range(kept, count):
+        if not sizes[cluster]:
+            continue
+        is_stale = (partner[cluster] == kept) | (partner[cluster] == gone)
+        if cluster > kept and fresh[cluster] > BARRED and fresh[cluster] >= best[cluster]:
+            partner[cluster], best[cluster] = kept, fresh[cluster]
+        elif cluster == kept or (best[cluster] > BARRED and is_stale):
+            _choose_partner(scores, best, partner, cluster)
 
 
 class Agglomeration:
@@ -104,7 +150,7 @@ class Agglomeration:
     """
 
     def __init__(self, points: Floats, histograms: Histograms | None) -> None:
-        self.sizes = np.ones(len(points), np.intp)
+        self.sizes = np.ones(len(points), np.int64)
         self.means = points.copy()
         self.variances = np.zeros_like(points)
         self._members = [[row] for row in range(len(points))]
@@ -138,17 +184,18 @@ class Agglomeration:
         live = np.flatnonzero(self.sizes)
         self.sizes, self.means, self.variances = self.sizes[live], self.means[live], self.variances[live]
         self._members = [self._members[slot] for slot in live]
-        self._profiles = self._profile(slice(None))
+        self._profiles = Profiles(len(live), self.means.shape[1], self._thresholds)
+        self._describe(slice(len(live)))
         scores = np.full((len(live), len(live)), BARRED, np.float32)
-        _score_all(self._profiles, self._thresholds, scores)
+        score_all(self._profiles, len(live), scores)
         self._pairs = Pairs(scores, scores.max(axis=1), scores.argmax(axis=1))
 
-    def _profile(self, slots: slice) -> Profiles:
+    def _describe(self, slots: slice) -> None:
         means, variances = self.means[slots], self.variances[slots]
         halves = variances / 2
         if self._histograms is not None and self._thresholds.dimensions:
             halves[~validate(self._histograms, means, variances)] = REJECTED
-        return Profiles(np.ascontiguousarray(means.T, np.float32), np.ascontiguousarray(halves.T, np.float32))
+        self._profiles.describe(slots, means, halves)
 
     def _merge(self, kept: int, gone: int) -> None:
         share = self.sizes[gone] / (self.sizes[kept] + self.sizes[gone])
@@ -160,8 +207,5 @@ class Agglomeration:
         self.sizes[gone] = 0
         self._members[kept] += self._members[gone]
 
-        slot = slice(kept, kept + 1)
-        self._profiles.means[:, slot], self._profiles.half_variances[:, slot] = self._profile(slot)
-        fresh = merge_scores(self._profiles, kept, len(self.sizes), self._thresholds)
-        fresh[self.sizes == 0] = BARRED
-        _rescore(self._pairs, kept, gone, fresh)
+        self._describe(slice(kept, kept + 1))
+        _rescore(self._profiles, *self._pairs, self.sizes, kept, gone)

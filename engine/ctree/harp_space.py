@@ -3,12 +3,16 @@
 With every global variance at 1, a dimension's relevance to a cluster is 1 − the cluster's variance.
 """
 
+import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import kolmogorov
+
+from engine.kernels.compiler import EntryPoint, inline
+from engine.kernels.scalars import greater, lesser, quotient
+from engine.kernels.spans import Bytes, Doubles, part
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.intp]
@@ -75,20 +79,34 @@ def fit_histograms(points: Floats) -> Histograms:
     return Histograms(start, width, cumulative)
 
 
-@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@inline
+def _bin(place: float, lowest: int, highest: int) -> int:
+    return int(lesser(greater(place, float(lowest)), float(highest)))
+
+
+@EntryPoint
+def _validate(
+    start: Doubles, width: Doubles, cumulative: Doubles, means: Doubles, variances: Doubles, valid: Bytes
+) -> None:
+    bins = quotient(len(cumulative), len(start)) - 1
+    for cluster in range(0, len(valid), len(start)):
+        for dimension in range(len(start)):
+            centre = (means[cluster + dimension] - start[dimension]) / width[dimension]
+            reach = 2 * math.sqrt(variances[cluster + dimension]) / width[dimension]
+            first = _bin(centre - reach, 0, bins - 1)
+            end = _bin(centre + reach, first, bins - 1) + 1
+            shares = part(cumulative, dimension * (bins + 1), bins + 1)
+            valid[cluster + dimension] = (shares[end] - shares[first]) * bins >= end - first - 1e-9
+
+
 def validate(histograms: Histograms, means: Floats, variances: Floats) -> NDArray[np.bool_]:
     """For each cluster and dimension: are the bins under μ ± 2s at least averagely full?
 
     A cluster that is narrow where the data are sparse is narrow by chance.
     """
-    bins = histograms.cumulative.shape[1] - 1
     valid = np.empty(means.shape, np.bool_)
-    for cluster in range(means.shape[0]):
-        for dimension in range(means.shape[1]):
-            centre = (means[cluster, dimension] - histograms.start[dimension]) / histograms.width[dimension]
-            reach = 2 * np.sqrt(variances[cluster, dimension]) / histograms.width[dimension]
-            first = min(max(int(centre - reach), 0), bins - 1)
-            end = min(max(int(centre + reach), first) + 1, bins)
-            share = histograms.cumulative[dimension, end] - histograms.cumulative[dimension, first]
-            valid[cluster, dimension] = share * bins >= end - first - 1e-9
+    if valid.size:
+        _validate(
+            *histograms, np.ascontiguousarray(means, float), np.ascontiguousarray(variances, float), valid
+        )
     return valid

@@ -4,7 +4,7 @@ from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
 
 from engine.ctree.harp import HARP
-from engine.ctree.harp_merging import BARRED, Agglomeration, Profiles, Thresholds, loosening, merge_scores
+from engine.ctree.harp_merging import BARRED, Agglomeration, Profiles, Thresholds, loosening, score_all
 from engine.ctree.harp_space import fit_histograms, fit_space, validate
 from engine.errors import InvalidInputError
 from tools.papers.data import projected_clusters
@@ -50,11 +50,17 @@ def test_chooses_the_number_of_round_clusters(centers):
 def test_merge_score_follows_the_formula():
     means = np.array([[0, 0.1], [0, 0.5], [0, 2]], np.float32)
     variances = np.array([[0.1, 0.3], [0, 0.2], [0, 0]], np.float32)
-    profiles = Profiles(means, variances / 2)
+
+    def score(*thresholds):
+        profiles, scores = Profiles(2, 3, Thresholds(*thresholds)), np.zeros((2, 2), np.float32)
+        profiles.describe(slice(2), means.T, variances.T / 2)
+        score_all(profiles, 2, scores)
+        return scores[1, 0]
+
     # The relevances are 0.79, 0.65 and −3.
-    assert merge_scores(profiles, 1, 1, Thresholds(2, 0.5))[0] == pytest.approx(1.44)
-    assert merge_scores(profiles, 1, 1, Thresholds(1, 0.7))[0] == pytest.approx(0.79)
-    assert merge_scores(profiles, 1, 1, Thresholds(2, 0.7))[0] == BARRED
+    assert score(2, 0.5) == pytest.approx(1.44)
+    assert score(1, 0.7) == pytest.approx(0.79)
+    assert score(2, 0.7) == BARRED
 
 
 def test_merges_match_a_search_of_every_pair():

@@ -32,6 +32,13 @@ def test_one_file_uses_private_names():
     assert users == ["shortcuts.py"]
 
 
+def test_only_the_compiler_calls_numbas_decorators():
+    """Anything else would have a cache of its own, and escape `warmup`."""
+    jit = re.compile(r"\b(n?jit|cfunc|guvectorize)\b")
+    users = [path.name for path in (ROOT / "engine").rglob("*.py") if jit.search(path.read_text("utf-8"))]
+    assert users == ["compiler.py"]
+
+
 def test_the_installed_numba_has_them():
 
     assert (answer(), compiler._takes_shortcuts) == (ANSWER, True)
