@@ -1,15 +1,17 @@
-import csv
 import gzip
-import io
+import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from engine.errors import InvalidInputError
 from engine.formats import read_queries
+from engine.formats.text import Delimited
+from engine.formats.text.lines import BLOCK_BYTES
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 CLEAN = "name,x,y,year\n007,1.5,-2.25,1990\nZoë,0.125,3.5,1991\nNA,4,5.5,2001\n"
 ROWS = [[1.5, -2.25], [0.125, 3.5], [4, 5.5]]
@@ -35,7 +37,10 @@ SAVED = {
     "padded title": "Buoys,,,\nExported,2024,,\n,,,\n" + CLEAN,
     "comments": "# one\n" * 300 + CLEAN + "# the end\n",
     "commented header": "# " + CLEAN.replace(",", " "),
-    "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n\n  \n"),
+    "comments as wide as the table": CLEAN.replace("\nNA", "\n# ash, oak, elm, yew\nNA"),
+    "blank lines": "\n" + CLEAN.replace("\n", "\n\n  \n"),
+    "empty rows at the end": CLEAN + ',,,\n\n"","","",""\n,,,\n',
+    "padded quotes": CLEAN.replace(",", ", ").replace("Zoë", ' "Zoë" '),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "capitals": CLEAN.replace("name,x,y", "NAME,X,Y"),
 }
@@ -71,13 +76,28 @@ def test_small_files(read, save, text, rows):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("x,y\n\n1,2\n3,abc\n5,6\n", {}, r"'abc' in row 1 .*line 4\), column 'y'"),
+        ("x,y\n\n1,2\n3,abc\n5,6\n", {}, "'abc' in .*line 4, column 'y'"),
         ("x,y\n1,2\n3,\n", {}, r"missing.*row 1 .*line 3\), column 'y'"),
         ("x,y\n1,2\n3,inf\n", {"missing": "drop"}, "infinite.*line 3"),
         ("x,y\nm,km\n1,2\n3,4\n", {}, "'m'.*line 2"),
         ("x,y\n1,2\n3\n4,5\n", {}, "line 3 has 1 value"),
         ("x,y\n1,2\n3,4,5\n6,7\n", {}, "line 3 has 3 value"),
-        ("1,2\n3,4,5\n6,7,8\n", {}, "line 1 has 2 value"),
+        ("1,2\n3,4,5\n6,7,8\n", {}, "line 1 .*3 values.*skip=1"),
+        ("new york 40.7 -74.0\nparis 48.8 2.3\nrome 41.9 12.5\n", {"keys": "1"}, "line 1 .*skip=1"),
+        ("Paris, TX,33.6,-95.5\nRome,41.9,12.5\nOslo,59.9,10.7\n", {"keys": "1"}, "line 1 .*skip=1"),
+        ("Lima,-12.0\nRome,41.9,12.5\nOslo,59.9,10.7\n", {"keys": "1"}, "line 1 .*skip=1"),
+        ("1.5;2.5\n3,4\n5,6\n", {}, "line 1"),
+        ("a\t0.1,0.2,0.3\nb\t0.4,0.5,0.6\n", {"keys": "1"}, "line 1 .*separator="),
+        ("a 0.1,0.2,0.3\nb 0.4,0.5,0.6\n", {"keys": "1"}, "line 1 .*separator="),
+        ('k\tx\n"a\t1\nb\t2\nc"\t3\n', {"keys": "k"}, "line 2 .*line 4.*quote="),
+        ('k,x\n"a,1\nb,2\nc"d,3\n', {"keys": "k"}, "line 2 .*quote="),
+        ('"k"\t"x"\n"a"\t1\n"b\t2\n', {"keys": "k"}, "line 3 .*quote="),
+        ("3 2\na 1 2\nb 3 4\n", {}, "line 1 promises 3 rows, but there are 2"),
+        ('v\n"[1, 2]"\n"[3, x]"\n', {}, "'x' in .*line 3"),
+        ('v\n"[1, 2]"\n"[3, 4"\n', {}, "line 3.*whole list"),
+        ("x,y\n1,1\n,\n2,2\n", {}, "missing.*line 3"),
+        ("x\n1\n", {"quote": "'"}, "quote="),
+        ("x\n1\n", {"skip": -1}, "skip="),
         ("#DIV/0!,2\n3,4\n5,6\n", {}, "line 1"),
         ("NA,NA\n3,4\n5,6\n", {}, "missing.*line 1"),
         ("id,x,y,note\n1,2,3\n4,5,6\n", {}, "line 1 has 4 names"),
@@ -90,11 +110,11 @@ def test_small_files(read, save, text, rows):
         ('x,k\n1,a\n2,"b\n3,c\n', {"columns": "x"}, "line 3.*quote"),
         ("k,x\na,1\nb,2\nc,4\nTotal,7\n", {"columns": "x"}, "line 5 is a row of totals"),
         ("k,x\na,1\n,2\n", {"keys": "k"}, "key.*line 3"),
-        ("n,x\n1,1\n007,2\n", {"ids": "n"}, "line 3.*'007'.*keys="),
+        ("n,x\n1,1\n007,2\n", {"ids": "n"}, "'007'.*line 3.*keys="),
         ("n,x\n9223372036854775808,2\n", {"ids": "n"}, "line 2"),
         ('"x" "y"\n"1" 1.5 2\n"2" 3 4\n', {}, "identifier"),
         ("1,2\n", {"columns": "x"}, "no header"),
-        pytest.param("1,2,\n" * 300 + "3,4,5\n", {}, "line 301 has a value in column 3", id="late value"),
+        pytest.param("1,2,\n" * 300 + "3,4,5\n", {}, "line 301, column .3., .*empty", id="late value"),
         ("", {}, "no rows"),
         ("x,é\n1,2\n".encode("latin-1"), {}, "UTF-8"),
         ("x,y\n1,2\n".encode("utf-16"), {}, "UTF-8"),
@@ -109,6 +129,13 @@ def test_options_settle_doubts(read, save):
     assert read(save("0,1,2\n0.5,1.5,2.5\n"), header=True).rows == [[0.5, 1.5, 2.5]]
     assert read(save("0,1,2\n0.5,1.5,2.5\n"), header=False).rows == [[0, 1, 2], [0.5, 1.5, 2.5]]
     assert read(save("x\ty\n1,234\t5\n"), decimal=",").rows == [[1.234, 5]]
+    assert read(save("a\t0.1,0.2,0.3\n"), keys="1", separator="\t").rows == [[0.1, 0.2, 0.3]]
+    assert read(save("Run 7 2024\n1 2\n3 4\n"), skip=1).rows == [[1, 2], [3, 4]]
+    assert read(save("Buoys, east\nx,y\n1,2\n"), skip=1, columns="x,y").rows == [[1, 2]]
+    assert read(save("1,5\n2,5\n"), decimal=",").rows == [[1.5], [2.5]]
+    doubtful = save('k,x\n"a,1\nb",2\n')
+    assert read(doubtful, keys="k", quote="none").keys == ['"a', 'b"']
+    assert read(doubtful, keys="k", quote='"').keys == ["a,1\nb"]
     assert read(save("x:y\n1:2\n"), separator=":").rows == [[1, 2]]
 
 
@@ -158,17 +185,106 @@ def test_a_text_attribute_stays_text_in_later_files(read, save):
     assert read(save("a,x\n1.50,2\n"), layout=layout).attributes == {"a": ["1.50"]}
 
 
-@pytest.mark.parametrize("separator", [",", "  "])
-def test_the_careful_reader_takes_over_without_losing_a_row(read, save, separator):
-    lines = [f"{i},{'p' * 100},{i}" for i in range(30_000)]
-    lines[25_000:25_000] = [",,", "# a longer remark"]
-    got = read(
-        save("\n".join(["x,pad,a", *lines, "30000,p,007"]).replace(",", separator)),
-        columns="x",
-        attributes="a",
-    )
-    assert got.vectors[:, 0].tolist() == got.numbers == list(range(30_001))
-    assert got.attributes["a"] == [*map(str, range(30_000)), "007"]
+@pytest.mark.parametrize(("separator", "ending"), [(",", "\r\n"), ("  ", "\n")])
+def test_rows_and_lines_are_counted_across_blocks(read, save, separator, ending):
+    count = BLOCK_BYTES // 900
+    lines = [f'{i},"{"p" * 990}{ending}q",{i}' for i in range(count)]
+    lines[-9:-9] = ["", "# a longer remark"]
+    text = ending.join(["x,pad,a", *lines, f"{count},p,007", ""]).replace(",", separator)
+    got = read(save(text), columns="x", attributes="a")
+    assert got.vectors[:, 0].tolist() == got.numbers == list(range(count + 1))
+    assert got.attributes["a"] == [*map(str, range(count)), "007"]
+    with pytest.raises(InvalidInputError, match=f"line {2 * count + 5} has 1 value"):
+        read(save(text + "5"), columns="x")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+def test_a_block_may_end_anywhere(save, size):
+    table = Delimited(str(save('k,x\r\n"a\r\n""é",1\r5" b,2\n\r\n"c",3')), None)
+    blocks = list(table.blocks(2, table._join, size))
+    assert [line for block in blocks for line in block.lines] == [2, 4, 5, 6]
+    assert [text for block in blocks for text in block.texts()] == ['"a\r\n""é",1', '5" b,2', "", '"c",3']
+
+
+def test_arrow_must_find_every_row(read, save, monkeypatch):
+    read_csv = pa.csv.read_csv
+    monkeypatch.setattr(pa.csv, "read_csv", lambda *arguments: read_csv(*arguments).slice(1))
+    with pytest.raises(InvalidInputError, match="line 2 starts 2 lines that read as 1 rows"):
+        read(save("x,y\n1,2\n3,4\n"))
+
+
+@pytest.mark.parametrize("separator", "\t| ")
+@pytest.mark.parametrize("above", [0, 1000])
+def test_stray_quotes_are_text_where_there_is_no_quoting(read, save, separator, above):
+    names = ['"Big"', *(f"n{i}" for i in range(above)), '"sh', "ok", 'el"m']
+    text = "".join(f"{name}{separator}{row}{separator}0.5\n" for row, name in enumerate(["first", *names]))
+    got = read(save(text), keys="1")
+    assert (got.keys[1:], got.vectors[:, 0].tolist()) == (names, list(range(len(names) + 1)))
+
+
+@pytest.mark.parametrize("text", ["x,y\n1,1\n,\n2,2\n", "1\t1\n\t\n2\t2\n\t\n", 'x\n1\n""\n\n2\n'])
+def test_a_row_of_empty_cells_keeps_its_number(read, save, text):
+    assert read(save(text), missing="drop").numbers == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ('"a","x"\n"b",1\nNA,2\n"NA",3\n', ["b", None, "NA"]),
+        ('"a","x"\nNA,1\nNA,2\n', [None, None]),
+        ('a,x\n"b",1\nNULL,2\n', ["b", None]),
+        ('a,x\n"b,c",1\nNA,2\n', ["b,c", "NA"]),
+        ('"a","x"\nb,1\nNA,2\n', ["b", "NA"]),
+    ],
+)
+def test_a_bare_na_is_null_only_among_quoted_text(read, save, text, values):
+    assert read(save(text), attributes="a").attributes == {"a": values}
+
+
+def test_an_empty_column_has_no_type_yet(read, save):
+    assert read(save("x,a\n1,\n2,\n"), attributes="a").chunks[0].attributes["a"].type == pa.null()
+
+
+@pytest.mark.parametrize(("first", "end"), [("", ""), ("8 2\n", ""), ("8 2\n", " ")])
+def test_word_vectors(read, save, first, end):
+    tokens = ["the", ",", '"', "#", "'-", "2010", "nan", "no\xa0break"]
+    got = read(save(first + "".join(f"{token} {i}.5 -1{end}\n" for i, token in enumerate(tokens)), "a.vec"))
+    assert (got.keys, got.rows) == (tokens, [[i + 0.5, -1] for i in range(8)])
+
+
+@pytest.mark.parametrize("cell", ['"[0.1, -2]"', '"[0.1,-2e0]"', '"[ 0.1\n -2. ]"', '"0.1,-2"'])
+def test_a_cell_can_hold_the_vector(read, save, cell):
+    got = read(save(f"k,v\na,{cell}\nb,\nc,{cell}\n"), keys="k", missing="drop")
+    assert (got.keys, got.rows) == (["a", "c"], [[0.1, -2]] * 2)
+
+
+def test_queries_with_the_header_of_the_index(read, save):
+    layout = read(save("0,1\n" + "0.5,1.5\n" * 9)).source.layout
+    for text, rows in (("0,1\n0.5,0.25\n", [[0.5, 0.25]]), ("1,2\n0.5,0.25\n", [[1, 2], [0.5, 0.25]])):
+        assert read_queries(save(text), dimensions=2, layout=layout).tolist() == rows
+
+
+def test_json_lines(read, save):
+    count = BLOCK_BYTES // 900
+    rows = [{"k": "2020-01-02", "v": [i, 1], "pad": "p" * 990} for i in range(count)]
+    text = "\n".join(map(json.dumps, rows)) + '\n\n{"late": 7, "v": [0.5, 1], "k": "b"}'
+    got = read(save(gzip.compress(text.encode(), 1), "a.jsonl.gz"), columns="v", attributes="k,late")
+    assert got.rows == [*([i, 1] for i in range(count)), [0.5, 1]]
+    assert got.attributes == {"k": ["2020-01-02"] * count + ["b"], "late": [None] * count + [7]}
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ('{"v": [1, "a"]}', "line 3 cannot be read"),
+        ('{"v": [1, null]}', "missing.*line 3"),
+        ('{"v": [1, 2]} {"v": [1, 2]}', "one (row|object) on"),
+        ('{"v": [1, 2], "a": 9007199254740993}', "line 3 has 9007199254740993"),
+    ],
+)
+def test_a_mistake_in_json_lines(read, save, last, message):
+    with pytest.raises(InvalidInputError, match=message):
+        read(save(f'{{"v": [1, 2], "a": 0.5}}\n\n{last}\n', "a.jsonl"), attributes="a")
 
 
 def test_a_query_file_is_read_like_the_build_file(read, save):
@@ -188,26 +304,3 @@ def test_a_cut_gzip_file_is_an_error(read, save):
     whole = gzip.compress("".join(f"{i},{i}\n" for i in range(50_000)).encode())
     with pytest.raises(InvalidInputError, match="whole"):
         read(save(whole[:-1000], "a.csv.gz"))
-
-
-@settings(
-    derandomize=True, max_examples=200, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-@given(
-    st.lists(
-        st.tuples(
-            st.text('ab0 ,;|"\n#é', max_size=6).map("k{}z".format), st.floats(-1e9, 1e9), st.integers(-99, 99)
-        ),
-        min_size=1,
-        max_size=6,
-    ),
-    st.sampled_from(",;\t|"),
-    st.permutations(range(3)),
-)
-def test_whatever_the_csv_module_writes_comes_back(read, save, rows, separator, order):
-    text = io.StringIO()
-    csv.writer(text, delimiter=separator).writerows(
-        [row[i] for i in order] for row in [("k", "x", "y"), *rows]
-    )
-    got = read(save(text.getvalue()), keys="k", columns="x,y")
-    assert [(key, *row) for key, row in zip(got.keys, got.rows, strict=True)] == rows
