@@ -28,7 +28,7 @@ def test_an_index_is_built_again_from_its_export(run, suffix):
     table = suffix in TABLE_FORMATS or suffix not in ROW_FORMATS
     engine.build("a.idx", ROWS / 7 if table else ROWS, **LABELS if table else {}).close()
     run(f"export a.idx rows.{suffix}")
-    run(f"build b.idx rows.{suffix} {'--id-column id --key-column key --attributes zip,n,f' * table}")
+    run(f"build rows.{suffix} b.idx {'--id-column id --key-column key --attributes zip,n,f' * table}")
     assert contents("b.idx") == contents("a.idx")
 
 

@@ -144,6 +144,7 @@ def test_many_queries_keep_their_own_hits(tmp_path, monkeypatch):
         ("a.gt", {"query": [0], "id": [1], "distance": [1e100]}, "float32"),
         ("a.gt", {"query": [2**53], "id": [1], "distance": [1.0]}, "numbered"),
         ("a.gt", {"left": [0], "right": [1], "distance": [1.0]}, "queries only"),
+        ("a.npz", {"key": ["a\0"]}, "NUL"),
         ("a.xlsx", {}, "unknown"),
         ("a.parquet.gz", {}, "unknown"),
     ],

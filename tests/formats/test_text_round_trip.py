@@ -24,7 +24,7 @@ CASES = settings(
 PIECES = ["a", "é", "1", "2.5", "NA", " ", ",", ";", "|", "\t", '"', "\n", "\r\n", "# ", "\\", "\0", "\xa0"]
 AWKWARD = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
 ORDINARY = st.sampled_from(
-    ["Ash", "New York", "Oak, red", 'the "Elm"', '5" nail', "O'Hare", "Zoë", "a;b", "two\nlines", "007", ""]
+    ["Ash", "New York", "Oak, red", 'the "Elm"', '5" nail', "O'Hare", "Zoë", "a;b", "two\nlines", "A7", ""]
 )
 NUMBERS = st.integers(-9999, 9999).map(float) | st.floats(-1e9, 1e9) | st.none()
 

@@ -56,6 +56,8 @@ class Npz(Encoder):
             if column.null_count:
                 self._gaps.add(name)
             if pa.types.is_string(column.type):
+                if pc.any(pc.ends_with(column, "\0")).as_py():
+                    raise InvalidInputError(f"NumPy drops the NUL that ends text in {name!r}. Write Parquet.")
                 longest = pc.max(pc.utf8_length(column)).as_py() or 0
                 self._characters[name] = max(self._characters[name], longest)
         for batch in table.to_batches():

@@ -43,7 +43,7 @@ def is_vector(cell: str) -> bool:
 
 def is_numeric(cell: str) -> bool:
     """Whether a cell is meant as a number or as a list of them."""
-    return cell not in GAPS and (_NUMERAL.fullmatch(cell) or _LIST.fullmatch(cell)) is not None
+    return cell not in GAPS and cell[-1] != "," and bool(_NUMERAL.fullmatch(cell) or _LIST.fullmatch(cell))
 
 
 def parse(column: pa.Array, kind: pa.DataType, decimal: str, place: Place) -> pa.Array:

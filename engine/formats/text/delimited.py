@@ -118,6 +118,8 @@ class Delimited(Sniffed):
         return text[0] == "#" and '"' not in text and has_words
 
     def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
+        if (line := self.doubtful_title) and (0, _TEXT) in wanted:
+            raise self.refusal(line, f"may be a title or a row. Set skip={line} or skip={line - 1} (--skip).")
         number = pa.float64()
         as_text = {position: pa.string() for position, kind in wanted if kind != number}
         summed = next((i for i, (_, kind) in enumerate(wanted) if kind == number), None)

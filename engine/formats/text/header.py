@@ -17,7 +17,11 @@ def find_header(
     rows = sample.rows
     # A vocabulary has the token #.
     starts = (i for i, row in enumerate(rows) if not is_comment(row.text) or _has_numbers(sample, row))
-    top = next((i for i in starts if not titles or sample.fits(rows[i])), 0)
+    fitting = (i for i in starts if sample.fits(rows[i]) and not _is_padded_title(sample, rows[i]))
+    top = next(fitting if titles else starts, 0)
+    # Empty rows are rows, unless they set off a title.
+    while titles and 0 < top < len(rows) - 1 and not any(rows[top].cells):
+        top += 1
     found = _worded_header(sample, len(rows) if titles else top + 1)
     if header is False and found is not None:
         top, found = (found + 1 if titles and found + 1 < len(rows) else top), None
@@ -35,6 +39,9 @@ def find_header(
         lines = sorted({skipped[0].line, skipped[-1].line})
         table.note(f"skipped line{'s' * (len(lines) - 1)} {' to '.join(map(str, lines))} above the table")
     if found is None:
+        table.doubtful_title = next(
+            (row.line for row in skipped if _is_padded_title(sample, row) and sample.fits(row)), None
+        )
         return None, top
     if not header and is_comment(rows[found].text):
         table.note(f"took the comment on line {rows[found].line} for column names")
@@ -43,9 +50,16 @@ def find_header(
 
 
 def _has_numbers(sample: Sample, row: Row) -> bool:
-    cells = sample.numbers(row)
-    enough = 2 * sum(map(is_numeric, cells)) >= len(sample.numeric) > 0
-    return enough and sample.fits(row) and (sample.separator != BLANKS or cells[0] != "#")
+    values = [cell for cell in sample.numbers(row) if cell not in GAPS]
+    numbers = 2 * sum(map(is_numeric, values))
+    commented = sample.separator == BLANKS and values[:1] == ["#"]
+    return numbers >= len(sample.numeric) and numbers > len(values) and sample.fits(row) and not commented
+
+
+def _is_padded_title(sample: Sample, row: Row) -> bool:
+    """A spreadsheet pads a title with separators. It is no row if the first column holds numbers."""
+    words = row.filled == 1 < sample.filled and not (is_numeric(row.cells[0]) or row.cells[0] in GAPS)
+    return words and 0 in sample.numeric
 
 
 def _may_be_a_row(sample: Sample, row: Row, above_header: bool) -> bool:
@@ -53,7 +67,7 @@ def _may_be_a_row(sample: Sample, row: Row, above_header: bool) -> bool:
     words, needed = re.findall(r'[^\s,;|"]+', row.text), len(sample.numeric)
     numbers = sum(map(is_numeric, words))
     if above_header:
-        return numbers >= needed > 0 and 2 * numbers >= len(words)
+        return numbers >= needed > 0 and 2 * numbers > len(words)
     beside_text = needed < sample.filled and any(map(is_numeric, row.cells))
     return numbers >= needed > 0 or 2 * numbers > len(words) or beside_text
 

@@ -98,6 +98,8 @@ class TextTable:
     types: list[pa.DataType]
     named = True
     key_column: int | None = None
+    doubtful_title: int | None = None
+    """A skipped line that would be a row, of missing values, if the first column were text."""
 
     def __init__(self, file: str, compression: str | None) -> None:
         self.file, self._compression, self.notes = file, compression, list[str]()

@@ -74,15 +74,17 @@ class Sample:
         return [row.cells[position] for position in self.numeric if position < len(row.cells)]
 
     @cached_property
-    def objections(self) -> tuple[bool, bool, int, int, int, bool]:
+    def objections(self) -> tuple[bool, bool, int, bool, bool, int, bool]:
         """To this separator, gravest first. The last two look inside the cells."""
-        uneven = [row.line for row in self._table if not self.fits(row)]
-        among_rows = sum(line > self.usual[0].line for line in uneven)
-        last = self.usual[-1].cells
-        text = sum(not (is_numeric(cell) or cell in GAPS) for cell in last) if self.numeric else 0
+        first, last, blanks = self._table.index(self.usual[0]), self.usual[-1], self.separator == BLANKS
+        uneven = sum(not self.fits(row) for row in self._table[first:])
+        only_padding = blanks and bool(re.search(r"[^ ][,;|] | [;|] |^[^ ]*\t[^ ]*$", last.text))
+        above = self._table[first - 1]
+        no_header = first > 0 and not (self.fits(above) and not re.search(r"[0-9]\.[0-9]", above.text))
+        text = sum(not (is_numeric(cell) or cell in GAPS) for cell in last.cells) if self.numeric else 0
         # Blanks are so common inside cells that they yield, except before a list of fractions.
-        blanks = self.separator == BLANKS and not re.match(r"-?[0-9]*\.[0-9]+,", last[-1])
-        return not self.numeric, self.filled < 2, among_rows, len(uneven), text, blanks
+        yields = blanks and not re.match(r"-?[0-9]*\.[0-9]+,", last.cells[-1])
+        return not self.numeric, self.filled < 2, uneven, only_padding, no_header, text, yields
 
 
 def take_sample(
@@ -107,8 +109,8 @@ def take_sample(
     for rival in rivals:
         *shape, text_cells, _ = best.objections
         *other_shape, _, yields = rival.objections
-        as_good = shape == other_shape and text_cells and len(rival.numeric) >= len(best.numeric)
-        if (as_good and not yields) or best.objections == rival.objections:
+        as_good = shape == other_shape and len(rival.numeric) >= len(best.numeric) and not yields
+        if (as_good and (text_cells or rival.separator == "\t")) or best.objections == rival.objections:
             complaint = f"can be split at {best.separator!r} or at {rival.separator!r}."
             raise source.refusal(best.usual[0].line, f"{complaint} Say which with separator= (--separator).")
     return best
