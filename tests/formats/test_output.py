@@ -217,6 +217,13 @@ def test_exported_names(tmp_path):
         assert file["vector"].tolist() == [[1.5, 2]]
 
 
+def test_an_attribute_keeps_the_metadata_of_its_field(tmp_path):
+    schema = pa.schema([pa.field("size", pa.string(), metadata={"order": "low, high"})])
+    chunk = Chunk(np.ones((1, 2)), None, np.array([0]), None, pa.table([["low"]], schema=schema))
+    write_rows(tmp_path / "a.parquet", [chunk], dimensions=2, dtype="float64")
+    assert pq.read_schema(tmp_path / "a.parquet").field("size").metadata == {b"order": b"low, high"}
+
+
 @pytest.mark.parametrize("suffix", ROW_FORMATS)
 def test_exporting_no_rows(read, tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"

@@ -11,7 +11,7 @@ from engine.formats import read_queries
 from engine.formats.text import Delimited
 from engine.formats.text.lines import BLOCK_BYTES
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::engine.formats.GuessWarning")
 
 CLEAN = "name,x,y,year\n007,1.5,-2.25,1990\nZoë,0.125,3.5,1991\nNA,4,5.5,2001\n"
 ROWS = [[1.5, -2.25], [0.125, 3.5], [4, 5.5]]

@@ -82,16 +82,15 @@ def _table(chunk: Chunk, spread: bool, names: list[str] | None) -> pa.Table:
         columns += zip(names, np.ascontiguousarray(chunk.vectors.T), strict=True)
     else:
         columns.append(("vector", arrow_column(chunk.vectors, "the rows")))
-    attributes = {}
-    if chunk.attributes is not None:
-        attributes = dict(zip(chunk.attributes.column_names, chunk.attributes.columns, strict=True))
-    table: dict[str, Any] = {}
+    # Attributes keep their names, since conditions refer to them, and their fields, which hold an order.
+    attributes = pa.table({}) if chunk.attributes is None else chunk.attributes
+    taken, own = set(attributes.column_names), dict[str, Any]()
     for name, values in columns:
-        # Attributes keep their names, since conditions refer to them.
-        while name in table or name in attributes:
+        while name in own or name in taken:
             name += "_"
-        table[name] = values
-    return pa.table(table | attributes)
+        own[name] = values
+    table = pa.table(own)
+    return pa.table(table.columns + attributes.columns, schema=pa.schema([*table.schema, *attributes.schema]))
 
 
 def _write_matrix(target: Target, first: Chunk, chunks: Iterable[Chunk]) -> Exported:

@@ -70,7 +70,7 @@ class Delimited(Sniffed):
 
     def _records(self) -> Iterator[Records]:
         """All but blank lines, and empty rows at the end."""
-        separator, waiting = self._syntax.separator, []
+        separator, waiting = self._syntax.separator, list[Records]()
         for block in self.blocks(self._start, self._join):
             block = block.only(~block.made_of(" " if separator == "\t" else " \t"))
             end = count = len(block.lines)
