@@ -3,7 +3,6 @@
 These go through buffers, because `pa.array` and `to_numpy` would import pandas.
 """
 
-from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -49,9 +48,7 @@ def arrow_integers(values: IntArray, valid: NDArray[np.bool_] | None = None) -> 
 
 def validity(values: pa.Array) -> NDArray[np.bool_]:
     """Whether each value is not null."""
-    return (
-        fixed_bytes(values.is_valid()).view(np.bool_) if values.null_count else np.ones(len(values), np.bool_)
-    )
+    return fixed_bytes(values.is_valid()).view(bool) if values.null_count else np.ones(len(values), bool)
 
 
 def with_nulls(present: pa.Array, valid: NDArray[np.bool_]) -> pa.Array:
@@ -93,9 +90,8 @@ def string_array(
     kind: pa.DataType, offsets: NDArray[Any], data: ByteArray, valid: NDArray[np.bool_] | None = None
 ) -> pa.Array:
     """The reverse of `string_bytes`."""
-    return pa.Array.from_buffers(
-        kind, len(offsets) - 1, [_bits(valid), _offsets(offsets), pa.py_buffer(data)]
-    )
+    starts = pa.py_buffer(offsets.astype(np.int32, copy=False))
+    return pa.Array.from_buffers(kind, len(offsets) - 1, [_bits(valid), starts, pa.py_buffer(data)])
 
 
 def list_items(values: pa.Array) -> tuple[IntArray, pa.Array]:
@@ -110,16 +106,10 @@ def list_items(values: pa.Array) -> tuple[IntArray, pa.Array]:
 
 def list_array(kind: pa.DataType, offsets: IntArray, items: pa.Array) -> pa.Array:
     """The reverse of `list_items`."""
-    if pa.types.is_map(kind):  # `from_buffers` aborts where it has not yet counted the nulls among keys.
-        return pa.MapArray.from_arrays(arrow_integers(offsets).cast(pa.int32()), *items.flatten(), type=kind)
-    return pa.Array.from_buffers(kind, len(offsets) - 1, [None, _offsets(offsets)], children=[items])
-
-
-def struct_array(
-    kind: pa.DataType, fields: Sequence[pa.Array], valid: NDArray[np.bool_] | None = None
-) -> pa.Array:
-    """Structs of one or more fields."""
-    return pa.Array.from_buffers(kind, len(fields[0]), [_bits(valid)], children=list(fields))
+    starts = arrow_integers(offsets).cast(pa.int32())
+    if pa.types.is_map(kind):
+        return pa.MapArray.from_arrays(starts, *items.flatten(), type=kind)
+    return pa.ListArray.from_arrays(starts, items, type=kind)
 
 
 def offsets_of(lengths: NDArray[Any]) -> IntArray:
@@ -127,10 +117,6 @@ def offsets_of(lengths: NDArray[Any]) -> IntArray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
-
-
-def _offsets(offsets: NDArray[Any]) -> pa.Buffer:
-    return pa.py_buffer(offsets.astype(np.int32, copy=False))
 
 
 def _bits(flags: NDArray[Any] | None) -> pa.Buffer | None:

@@ -7,9 +7,11 @@ Of a level's values, row i has those from `bounds[i]` to `bounds[i + 1]`.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from engine.arrays import ByteArray, IntArray
@@ -19,47 +21,37 @@ from engine.attributes.kernels import gather_spans
 
 _LENGTH = np.dtype("<i4")
 
-_Piece = tuple[IntArray, ByteArray]
-"""Bounds, and the bytes that they divide among the rows."""
+
+def encode(values: pa.Array) -> pa.Array:
+    """The bytes of each value. A null has none."""
+    pieces = _contents(values.drop_null(), offsets_of(buffers.validity(values)))
+    return pc.binary_join_element_wise(*pieces, _piece(np.zeros(2), np.empty(0))[0])
 
 
-def encode(values: pa.Array) -> tuple[IntArray, ByteArray]:
-    """The n + 1 offsets and the bytes of n values. A null has no bytes."""
-    pieces = list(_contents(values.drop_null(), offsets_of(buffers.validity(values))))
-    firsts = offsets_of(np.array([len(data) for _, data in pieces]))[:-1]
-    bounds = np.column_stack([bounds for bounds, _ in pieces]) + firsts
-    offsets, data = gather_spans(
-        np.concatenate([data for _, data in pieces]), bounds[:-1].ravel(), np.diff(bounds, axis=0).ravel()
-    )
-    return offsets[:: len(pieces)].astype(np.int64), data
+def _piece(bounds: NDArray[Any], data: NDArray[Any]) -> pa.Array:
+    return buffers.string_array(pa.binary(), bounds * data.itemsize, data.view(np.uint8))
 
 
-def _pieces(values: pa.Array, bounds: IntArray) -> Iterator[_Piece]:
+def _run(values: pa.Array, bounds: IntArray) -> Iterator[pa.Array]:
     valid = buffers.validity(values)
-    yield bounds, valid.view(np.uint8)
+    yield _piece(bounds, valid)
     yield from _contents(values.drop_null(), offsets_of(valid)[bounds])
 
 
-def _contents(values: pa.Array, bounds: IntArray) -> Iterator[_Piece]:
+def _contents(values: pa.Array, bounds: IntArray) -> Iterator[pa.Array]:
     """The pieces of values that are not null."""
     storage = Storage.of(values.type)
     if storage is Storage.FIXED:
-        yield bounds * buffers.fixed_width(values.type), buffers.fixed_bytes(values)
-    elif storage is Storage.BYTES:
-        offsets, data = buffers.string_bytes(values)
-        yield _lengths(offsets, bounds)
-        yield offsets[bounds], data
-    elif storage is Storage.LIST:
-        offsets, items = buffers.list_items(values)
-        yield _lengths(offsets, bounds)
-        yield from _pieces(items, offsets[bounds])
+        yield _piece(bounds * buffers.fixed_width(values.type), buffers.fixed_bytes(values))
     elif storage is Storage.STRUCT:
         for field in values.flatten():
-            yield from _pieces(field, bounds)
-
-
-def _lengths(offsets: IntArray, bounds: IntArray) -> _Piece:
-    return bounds * _LENGTH.itemsize, np.diff(offsets).astype(_LENGTH).view(np.uint8)
+            yield from _run(field, bounds)
+    elif storage is not Storage.NOTHING:
+        offsets, items = (buffers.string_bytes if storage is Storage.BYTES else buffers.list_items)(values)
+        yield _piece(bounds, np.diff(offsets).astype(_LENGTH))
+        yield from (
+            [_piece(offsets[bounds], items)] if storage is Storage.BYTES else _run(items, offsets[bounds])
+        )
 
 
 def decode(kind: pa.DataType, heap: ByteArray, starts: IntArray, valid: NDArray[np.bool_]) -> pa.Array:
@@ -85,7 +77,7 @@ class _Reader:
         if storage is Storage.FIXED:
             return buffers.fixed_array(kind, self._piece(bounds * buffers.fixed_width(kind)))
         if storage is Storage.STRUCT:
-            return buffers.struct_array(kind, [self.values(field.type, bounds) for field in kind])
+            return pa.StructArray.from_arrays([self.values(f.type, bounds) for f in kind], fields=list(kind))
         offsets = offsets_of(self._piece(bounds * _LENGTH.itemsize).view(_LENGTH))
         if storage is Storage.BYTES:
             return buffers.string_array(kind, offsets, self._piece(offsets[bounds]))

@@ -51,7 +51,9 @@ class RecordFormat:
                 field = records[f"value{number}"]
                 field[:] = buffers.fixed_bytes(values).view(field.dtype)
             else:
-                offsets, data = (buffers.string_bytes if storage is Storage.BYTES else nested.encode)(values)
+                offsets, data = buffers.string_bytes(
+                    values if storage is Storage.BYTES else nested.encode(values)
+                )
                 records[f"start{number}"] = to_heap(data) + offsets[:-1]
                 records[f"length{number}"] = np.diff(offsets)
         return records

@@ -108,22 +108,23 @@ def assemble(
     given = {} if attributes is None else dict(zip(attributes.column_names, attributes.columns, strict=True))
     if keys is not None:
         given[KEY] = keys
-    arrays = []
-    for number, (name, kind) in enumerate(zip(schema.names, schema.types, strict=True)):
-        if name in given:
-            arrays.append(_fit(name, given[name], kind))
-        else:
-            arrays.append(pa.nulls(rows, kind) if old is None else old.column(number))
-    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+    return _in_schema(schema, rows, old, given)
 
 
 def conform(batch: pa.RecordBatch | None, schema: pa.Schema, rows: int) -> pa.RecordBatch:
     """Stored columns, or none, in a later schema."""
     if batch is not None and batch.schema.equals(schema, check_metadata=True):
         return batch
-    held = {} if batch is None else dict(zip(batch.schema.names, batch.columns, strict=True))
+    return _in_schema(schema, rows, batch, {})
+
+
+def _in_schema(
+    schema: pa.Schema, rows: int, old: pa.RecordBatch | None, given: dict[str, pa.Array | pa.ChunkedArray]
+) -> pa.RecordBatch:
+    if old is not None:
+        given = dict(zip(old.schema.names, old.columns, strict=True)) | given
     arrays = [
-        converted(held[name], kind) if name in held else pa.nulls(rows, kind)
+        _fit(name, given[name], kind) if name in given else pa.nulls(rows, kind)
         for name, kind in zip(schema.names, schema.types, strict=True)
     ]
     return pa.RecordBatch.from_arrays(arrays, schema=schema)

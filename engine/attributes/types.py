@@ -9,7 +9,7 @@ from engine.attributes import buffers
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 # The most that DuckDB compares, and what an integer of 64 bits can need.
-_DECIMAL_DIGITS, _INTEGER_DIGITS = 38, 20
+DECIMAL_DIGITS, _INTEGER_DIGITS = 38, 20
 
 
 def stored_type(kind: pa.DataType) -> pa.DataType:
@@ -73,7 +73,7 @@ def completed(known: pa.DataType, given: pa.DataType) -> pa.DataType:
     if types.is_decimal(known) and (types.is_decimal(given) or types.is_integer(given)):
         digits, places = (given.precision, given.scale) if types.is_decimal(given) else (_INTEGER_DIGITS, 0)
         whole, places = max(known.precision - known.scale, digits - places), max(known.scale, places)
-        digits = min(whole + places, _DECIMAL_DIGITS)
+        digits = min(whole + places, DECIMAL_DIGITS)
         keeps_old = digits > known.precision and digits - places >= known.precision - known.scale
         return pa.decimal128(digits, places) if keeps_old else known
     if not known.num_fields or known == (given := stored_type(given)):
@@ -133,7 +133,7 @@ def without_nan(values: pa.Array) -> pa.Array:
             without_nan(part) if field.nullable else part
             for field, part in zip(kind, values.flatten(), strict=True)
         ]
-        return buffers.struct_array(kind, fields, buffers.validity(values))
+        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=values.is_null())
     return _with_items(values, kind, without_nan)
 
 
@@ -149,7 +149,7 @@ def _converted_structs(values: pa.Array, kind: pa.DataType) -> pa.Array:
     fields = [converted(given.pop(field.name, pa.nulls(len(values))), field.type) for field in kind]
     if given or has_twins:
         raise ValueError("a field has no place")
-    return buffers.struct_array(kind, fields, buffers.validity(values))
+    return pa.StructArray.from_arrays(fields, fields=list(kind), mask=values.is_null())
 
 
 def _comparable(source: pa.DataType, target: pa.DataType) -> bool:

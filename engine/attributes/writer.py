@@ -90,4 +90,4 @@ class TableWriter:
 
 def repeated_key_error(key: str) -> InvalidInputError:
     """The error for a key that one input holds twice."""
-    return InvalidInputError(f"The key {key!r} is given to more than one row. Keys must be unique.")
+    return InvalidInputError(f"The key {key[:200]!r} is given to more than one row. Keys must be unique.")

@@ -15,7 +15,12 @@ def empty(positions: int) -> Mask:
 
 def insert(mask: Mask, positions: IntArray) -> None:
     """Set bits in place."""
-    np.bitwise_or.at(mask, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
+    if len(positions) < len(mask):
+        np.bitwise_or.at(mask, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
+    else:  # A byte for every position then takes no more room than `positions`, and is much quicker.
+        flags = np.zeros(8 * len(mask), np.bool_)
+        flags[positions] = True
+        mask |= np.packbits(flags, bitorder="little")
 
 
 def contains(mask: Mask, positions: IntArray) -> NDArray[np.bool_]:

@@ -9,14 +9,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from engine.conditions.database import ConditionError
-from engine.conditions.functions import Size
-from engine.conditions.literals import NULL, Literal
+from engine.conditions.functions import SCALAR, Size
+from engine.conditions.literals import NULL, Literal, is_number
 from engine.conditions.scales import Scale, scale_of
 from engine.conditions.terms import Scope, Term
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 # Looking through so many values is quicker than hashing them.
 _SHORT_LIST = 16
+# A float64 tells apart all numbers of so many digits.
+_FLOAT_DIGITS = 15
 
 
 def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
@@ -25,12 +27,16 @@ def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
         left, right = _ranks(scope, left, right)
     if _fixedness(left) > _fixedness(right):
         left, right, operator = right, left, _MIRRORED.get(operator, operator)
+    if right.literal and (operator not in _MIRRORED or scope.type_of(left) == "JSON"):
+        left = _read_as_numbers(scope, left, [right.literal], right.is_bound)
     sql, scale = _measured(scope, left)
     if scale:
         right = scope.folded(right)
     if not scale or not right.literal:
         _require_comparable(scope, left, right)
-        return scope.combine(f"{left.sql} {operator} {right.sql}", [left, right], "BOOLEAN")
+        # No more of the left is read than the right has.
+        terms = [replace(left, size=SCALAR), right]
+        return scope.combine(f"{left.sql} {operator} {right.sql}", terms, "BOOLEAN")
     (neighbours,) = scale.locate([_as_number(scale, right.literal, right.is_bound)])
     below, above = neighbours or (None, None)
     limit = below if operator in (">", "<=") else above if operator in _MIRRORED or below == above else None
@@ -45,6 +51,7 @@ def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
 
 def among(scope: Scope, term: Term, literals: Sequence[Literal], is_bound: bool) -> Term:
     """`term IN (literals)`."""
+    term = _read_as_numbers(scope, term, literals, is_bound)
     sql, scale = _measured(scope, term)
     if scale:
         located = scale.locate([_as_number(scale, literal, is_bound) for literal in literals])
@@ -101,6 +108,14 @@ def _measured(scope: Scope, term: Term) -> tuple[str, Scale | None]:
     return scale.reading.format(term.sql) if scale else term.sql, scale
 
 
+def _read_as_numbers(scope: Scope, term: Term, literals: Sequence[Literal], is_bound: bool) -> Term:
+    """SQL would give text the type of the numbers beside it, and so find '5.4' equal to 5."""
+    numbers = (is_number(each) and len(each.text) <= _FLOAT_DIGITS for each in literals)
+    if literals and not is_bound and all(numbers) and scope.type_of(term) in ("VARCHAR", "JSON"):
+        return scope.combine(f"{term.sql}::DOUBLE", [term], "DOUBLE")
+    return term
+
+
 def _as_number(scale: Scale, literal: Literal, is_bound: bool) -> Literal:
     """As in SQL, `flag = true` suits a column of 0 and 1. For a parameter, it is a mistake."""
     if literal.type == "BOOLEAN" and scale.kind == "NUMBER" and not is_bound:
@@ -113,11 +128,14 @@ def _always(sql: str, verdict: bool) -> str:
 
 
 def _require_comparable(scope: Scope, left: Term, right: Term) -> None:
-    """SQL would convert the text, and find '5.4' equal to 5."""
+    """Refuse text that SQL would round to the type of the other side."""
     kinds = [scope.type_of(left), scope.type_of(right)]
     for (text, other), term in zip((kinds, kinds[::-1]), (left, right), strict=True):
-        scale = scale_of(other.removesuffix("[]"))
-        if text.removesuffix("[]") == "VARCHAR" and not term.literal and scale:
+        is_plain = text.rstrip("[]") in ("VARCHAR", "JSON") and scale_of(other.rstrip("[]"))
+        is_nested = other.startswith(("STRUCT", "TUPLE", "MAP")) and text.count("VARCHAR") > other.count(
+            "VARCHAR"
+        )
+        if (is_plain or is_nested) and not term.literal:
             raise ConditionError(f"text is compared with a value of type {other}. Quote it, or cast the text")
     require_unrounded(scope, [left, right])
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from engine.arrays import IntArray
 from engine.attributes.buffers import arrow_integers
 from engine.attributes.schema import categories, decode
-from engine.attributes.types import converted, with_leaves, without_nan
+from engine.attributes.types import DECIMAL_DIGITS, converted, with_leaves, without_nan
 from engine.conditions.database import ConditionError, session
 from engine.conditions.functions import COLUMN, SCALAR
 from engine.conditions.literals import NULL, Parameters
@@ -119,7 +119,7 @@ def _has_length(kind: pa.DataType) -> bool:
 
 def _for_duckdb(kind: pa.DataType) -> pa.DataType:
     """Beside a float32, DuckDB would round every number to one. It reads no decimal of 256 bits."""
-    if pa.types.is_decimal(kind) and kind.precision <= 38:
+    if pa.types.is_decimal(kind) and kind.precision <= DECIMAL_DIGITS:
         return pa.decimal128(kind.precision, kind.scale)
     return pa.float64() if pa.types.is_floating(kind) else kind
 

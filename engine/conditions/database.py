@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import duckdb
@@ -22,6 +21,9 @@ _FINAL_SETTINGS = (
     "set global TimeZone = 'UTC'; set global Calendar = 'gregorian'; set lock_configuration = true"
 )
 
+# One for each process, since a fork may have caught another thread inside the parent's.
+_databases: dict[int, duckdb.DuckDBPyConnection] = {}
+
 
 class ConditionError(Exception):
     """Why a condition cannot be used, as part of a sentence."""
@@ -31,11 +33,13 @@ class ConditionError(Exception):
 def session() -> Iterator[duckdb.DuckDBPyConnection]:
     """A connection for this thread alone."""
     try:
-        with _database(os.getpid()).cursor() as connection:
+        with _database().cursor() as connection:
             yield connection
     except duckdb.OutOfMemoryException as error:
         raise MemoryError(str(error).partition("\n")[0]) from None
     except duckdb.Error as error:
+        if isinstance(error, duckdb.InternalException | duckdb.FatalException):
+            _databases.pop(os.getpid(), None)  # It may refuse every later query.
         raise ConditionError(str(error).partition("\n")[0]) from None
     except RuntimeError as error:
         if str(error) == "Query interrupted":  # DuckDB's word for whatever a signal's handler raised
@@ -54,7 +58,7 @@ def quoted(text: str, mark: str = "'") -> str:
     return mark + text.replace(mark, 2 * mark) + mark
 
 
-@cache
-def _database(process: int) -> duckdb.DuckDBPyConnection:
-    """One for each process, since a fork may have caught another thread inside the parent's."""
-    return duckdb.connect(config=_SETTINGS).execute(_FINAL_SETTINGS)
+def _database() -> duckdb.DuckDBPyConnection:
+    if (database := _databases.get(os.getpid())) is None:
+        database = _databases[os.getpid()] = duckdb.connect(config=_SETTINGS).execute(_FINAL_SETTINGS)
+    return database

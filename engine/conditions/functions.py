@@ -4,14 +4,13 @@ Each depends on its arguments alone. DuckDB's memory limit does not cover the te
 functions make, and it cannot be interrupted inside one, so the bounds are ours.
 """
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from engine.conditions.database import ConditionError
-from engine.conditions.literals import Literal
+from engine.conditions.literals import Literal, is_number
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,8 +120,10 @@ EXPANDING = _names("""
 CHOICES = _names("coalesce if nullif greatest least")
 LIST_PARTS = _of_lists("""
     value extract slice cat concat append prepend distinct intersect reverse sort reverse_sort grade_up where
-    zip min max first last any_value mode pack element pop_back pop_front push_back push_front
+    zip
 """) | _names("""
+    list_min list_max list_first list_last list_any_value list_mode list_pack list_element array_pop_back
+    array_pop_front array_push_back array_push_front
     flatten row struct_pack struct_extract struct_insert element_at map map_keys map_values map_entries
     map_extract map_extract_value map_from_entries map_concat
 """)
@@ -153,14 +154,15 @@ def result_size(name: str, sizes: Sequence[Size], literals: Sequence[Literal | N
     if name in MULTIPLYING and sizes:
         return total + sizes[0] * (len(sizes) if name == "concat_ws" else sum(sizes[1:], NOTHING))
     if name in REPEATING and len(sizes) > 1:
-        times = abs(float(literals[1].text or 0)) if literals[1] else MOST_COMPUTED_LENGTH
+        times = (
+            abs(float(given.text)) if (given := literals[1]) and is_number(given) else MOST_COMPUTED_LENGTH
+        )
         return total + (sizes[0] if name == "repeat" else SCALAR) * times
     if name in RANGES:
         if not all(literal and literal.type.endswith(("INT", "INTEGER")) for literal in literals):
             raise ConditionError(f"{name} takes only whole numbers that are written out")
-        return SCALAR * (
-            2 + abs(math.fsum(s * int(n.text) for s, n in zip((-1, 1), literals, strict=False) if n))
-        )
+        start, stop = [0, 0, *(float(literal.text) for literal in literals[:2] if literal)][-2:]
+        return SCALAR * (2 + abs(stop - start))
     if name in FORMATS:
         if not literals or not literals[0] or re.search(r"%[^a-zA-Z%]*\*|\{[^{}]+\{", literals[0].text):
             raise ConditionError(f"the format of {name}, with its widths, must be written out")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from engine.attributes.types import DECIMAL_DIGITS
 from engine.errors import InvalidInputError
 
 
@@ -25,19 +26,23 @@ NULL = Literal("NULL")
 Parameters = tuple[tuple[str, Literal], ...]
 
 _WHOLE_TYPES = (("INTEGER", 31), ("BIGINT", 63), ("HUGEINT", 127))
-_DECIMAL_DIGITS = 38
 
 
 def number(text: str) -> Literal:
     """A finite number, in the narrowest type that SQL would give it."""
     value = Decimal(text)
     places = -int(value.as_tuple().exponent)
-    if "e" in text.lower() or max(value.adjusted() + 1, 0) + places > _DECIMAL_DIGITS + (not places):
+    if "e" in text.lower() or max(value.adjusted() + 1, 0) + places > DECIMAL_DIGITS + (not places):
         return Literal("DOUBLE", text)
     if places:
-        return Literal(f"DECIMAL({_DECIMAL_DIGITS},{places})", text)
+        return Literal(f"DECIMAL({DECIMAL_DIGITS},{places})", text)
     whole = int(value)
     return Literal(next((name for name, bits in _WHOLE_TYPES if whole.bit_length() <= bits), "DOUBLE"), text)
+
+
+def is_number(literal: Literal | None) -> bool:
+    """Whether it is one, and not just text that could be read as one."""
+    return literal is not None and literal.type.startswith(("DOUBLE", "DECIMAL", *dict(_WHOLE_TYPES)))
 
 
 def real(value: float) -> Literal:
@@ -97,6 +102,7 @@ def _scalar(name: str, value: Any) -> Literal:
         case uuid.UUID():
             return Literal("UUID", str(value))
     raise InvalidInputError(
-        f"params[{name!r}] holds a {type(value).__name__} that a condition cannot take. Give a number, text, "
-        "bytes, a boolean, a date, a time, a duration in whole microseconds, a UUID, or a flat list of those."
+        f"params[{name!r}] holds a value of type {type(value).__name__}, which a condition cannot take. "
+        "Give a number, text, bytes, a boolean, a date, a time, a duration in whole microseconds, "
+        "a UUID, or a flat list of those."
     )

@@ -30,6 +30,8 @@ def parse(text: str) -> Node:
 def _parse(text: str) -> Node:
     if len(text) > MAX_CONDITION_LENGTH:
         raise ConditionError(f"it is over {MAX_CONDITION_LENGTH} characters long. Pass ids to allow")
+    if "\0" in text:  # DuckDB 1 would read no further.
+        raise ConditionError("it holds a NUL character")
     if len(text) + _copied_bytes(text) > 2 * MAX_CONDITION_LENGTH:
         raise ConditionError("it is nested too deeply")
     first, *others = _statements(text)

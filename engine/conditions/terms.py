@@ -15,6 +15,8 @@ from engine.conditions.scales import Scale, scale_of
 MOST_WORK = 64 << 20
 # Reading a byte counts as this much of making one.
 READING = 0.25
+# So does an operator on numbers, whose result DuckDB holds for only a few rows at a time.
+_STEP = Size((READING,))
 # A product of more columns' lengths than this is of no use for any real row.
 _MOST_POWERS = 4
 
@@ -58,7 +60,8 @@ class Scope:
 
     def combine(self, sql: str, terms: Sequence[Term], kind: str | None = None, size: Size = SCALAR) -> Term:
         """An expression over these terms. Its work is counted before DuckDB has seen it."""
-        self.spend(sum((term.size for term in terms), NOTHING) * READING + size)
+        read = (term.size * READING for term in terms if term.size is not SCALAR)
+        self.spend(sum(read, _STEP if size is SCALAR else size))
         is_constant = all(term.is_constant for term in terms)
         return Term(f"({sql})", kind, size, is_constant, any(term.is_bound for term in terms))
 
@@ -84,11 +87,14 @@ class Scope:
             sql = f"({value.text})"  # DuckDB then fits its type to its neighbours'.
         else:
             sql = self.value(value.text, value.type, is_bound)
-        return Term(sql, value.type, size, True, is_bound, value)
+        return Term(
+            sql, value.type, size if value.type in ("VARCHAR", "BLOB") else SCALAR, True, is_bound, value
+        )
 
     def value(self, text: str, kind: str, is_bound: bool) -> str:
         """SQL for a value of a type. Bare text can still become a date, say."""
         if is_bound:
+            text.encode()  # DuckDB answers a lone surrogate with an error that does not name the cause.
             self._values[name := f"value_{len(self._values)}"] = text
         sql = f"${name}" if is_bound else quoted(text)
         return sql if kind == "VARCHAR" else f"({sql}::{kind})"

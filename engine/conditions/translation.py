@@ -10,7 +10,7 @@ from engine.conditions import functions, syntax
 from engine.conditions.comparisons import among, compare, require_unrounded
 from engine.conditions.database import ConditionError, quoted
 from engine.conditions.functions import EXPANSION, MOST_COMPUTED_LENGTH, NOTHING, SCALAR, Size
-from engine.conditions.literals import NULL, Literal, Parameters, real
+from engine.conditions.literals import NULL, Literal, Parameters, is_number, real
 from engine.conditions.scales import scale_of
 from engine.conditions.syntax import Node
 from engine.conditions.terms import Scope, Term
@@ -108,7 +108,7 @@ class Translator:
                 term = self._call(node["function_name"].lower(), syntax.arguments(node))
             case "OPERATOR" if kind in _CALLS:
                 term = self._call(_CALLS[kind], node["children"])
-            case "OPERATOR":
+            case "OPERATOR" if node["children"]:
                 term = self._operator(kind, *map(self._term, node["children"]))
             case other:
                 raise ConditionError(f"a condition cannot hold {_REFUSED.get(other, 'a ' + other.lower())}")
@@ -206,7 +206,11 @@ class Translator:
             raise ConditionError("it is nested too deeply")
         terms = [self._term(node, keep_nan=name in functions.ARITHMETIC) for node in nodes]
         self._copying -= name in functions.COPYING
-        return self._rewritten(name, terms) or self._applied(name, terms, [node["alias"] for node in nodes])
+        labels = [node["alias"] for node in nodes]
+        if name in ("struct_pack", "struct_insert"):  # A column gives its name to its field.
+            first = name == "struct_insert"
+            labels[first:] = (n["alias"] or n.get("column_names", [""])[-1] for n in nodes[first:])
+        return self._rewritten(name, terms) or self._applied(name, terms, labels)
 
     def _rewritten(self, name: str, terms: Sequence[Term]) -> Term | None:
         """The calls that are put in other words."""
@@ -242,10 +246,11 @@ class Translator:
         if name not in functions.TEXTUAL:
             require_unrounded(scope, terms)
         sizes = [term.size for term in terms]
-        if name in functions.REPEATING and len(terms) > 1 and not terms[1].literal:
+        if name in functions.REPEATING and len(terms) > 1 and not is_number(terms[1].literal):
             failure = f"error('a length that {name} computes can be {MOST_COMPUTED_LENGTH} at most')"
             terms[1] = self._only_if(f"coalesce({{}} <= {MOST_COMPUTED_LENGTH}, true)", terms[1], failure)
         size = functions.result_size(name, sizes, [term.literal for term in terms])
+        scope.spend(NOTHING if name in functions.ARITHMETIC else SCALAR)
         if name in functions.PAIRWISE and len(terms) > 1:
             scope.spend(sizes[0] * sizes[1] * functions.PAIRWISE[name])
         if scope.lambdas and name in functions.MULTIPLYING and sum(not t.is_constant for t in terms) > 1:

@@ -99,8 +99,8 @@ def test_new_values_take_the_columns_type_only_if_nothing_is_lost(tmp_path, stor
 
 
 def test_nested_values_have_the_documented_bytes():
-    offsets, data = nested.encode(pa.array([[7, None], None, []], pa.list_(pa.int16())))
-    assert (offsets.tolist(), data.tobytes().hex(" ", -4)) == ([0, 8, 8, 12], "02000000 01000700 00000000")
+    encoded = nested.encode(pa.array([[7, None], None, []], pa.list_(pa.int16())))
+    assert [value.hex(" ", -4) for value in encoded.to_pylist()] == ["02000000 01000700", "", "00000000"]
 
 
 def test_a_part_of_a_type_that_held_only_nulls_takes_its_type_later(tmp_path):

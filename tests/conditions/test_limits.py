@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import duckdb
 import pytest
 
 from engine import InvalidInputError
@@ -125,3 +126,10 @@ def test_ctrl_c_stops_a_condition():
         b"stopped",
         b"100000",
     ]
+
+
+def test_a_fault_inside_duckdb_spoils_no_later_condition(rows):
+    with pytest.raises(database.ConditionError), database.session():
+        database._database().close()
+        raise duckdb.FatalException("database has been invalidated")
+    assert rows(COLUMNS, "a > 1.125") == [1]

@@ -98,6 +98,10 @@ NOTHING_IS_ROUNDED = {
     "i >= '1.4'": [2],
     "i in ('0.6', '2')": [2],
     "i = '1'": [1],
+    "s < 'A' and s = 5": [0],
+    "left(s, 1) = '5' and s in (5, 6)": [0],
+    "(doc -> 'a' -> 'b') > 1.4": [1],
+    "d - 200000 = '1472-06-02' and d - 200000 < '1472-06-02 00:00:01'": [0],
     "'1.5' = 2": [],
     "i < 1e400 and i > -1e999999999": [0, 1, 2],
     "i > 1e-999999999": [1, 2],
@@ -179,8 +183,10 @@ def test_the_right_rows_pass(rows, where, expected):
 @pytest.mark.parametrize(
     ("where", "cause"),
     [
-        ("s = 5", "text is compared"),
-        ("s in (5, 6)", "text is compared"),
+        ("s = 9007199254740993", "text is compared"),
+        ("s > 5", "text is compared"),
+        ("(d, i) = ('2020-01-01 12:00', 0)", "text is compared"),
+        ("true\0 and false", "NUL"),
         ("s = i", "text is compared"),
         ("5 in tags", "text"),
         ("i = 'one'", "'one'"),
@@ -275,9 +281,10 @@ def test_parameters_are_values(rows, where, value, expected):
         ("i = $v", {"v": True}, "BOOLEAN"),
         ("i = $v", {"v": [1]}, "LIST"),
         ("s = $v", {"v": 5}, "text is compared"),
+        ("s = $v", {"v": "\ud800"}, "surrogate"),
         ("i in $v", {"v": 1}, "must be a list"),
         ("i in $v", {"v": [[1]]}, "flat list"),
-        ("i = $v", {"v": object()}, "holds a object"),
+        ("i = $v", {"v": object()}, "of type object"),
     ],
 )
 def test_wrong_parameters_are_named(rows, where, params, cause):
