@@ -46,8 +46,10 @@ def schema_of(attributes: pa.Table) -> pa.Schema:
     schema = attributes.schema
     for number, kind in enumerate(schema.types):
         if pa.types.is_dictionary(kind) and kind.ordered:
-            orders = (tuple(map(str, c.dictionary.to_pylist())) for c in attributes.column(number).chunks)
-            note = {_ORDER: json.dumps(reduce(_agreed, filter(None, orders), None))}
+            lists = (chunk.dictionary.to_pylist() for chunk in attributes.column(number).chunks)
+            # Numbers and times that ascend need no note. Text does, since its next category may not.
+            orders = (tuple(map(str, o)) for o in lists if o and (isinstance(o[0], str) or o != sorted(o)))
+            note = {_ORDER: json.dumps(reduce(_agreed, orders, None))}
             schema = schema.set(number, schema.field(number).with_metadata(note))
     return schema
 

@@ -4,6 +4,7 @@ Each depends on its arguments alone. DuckDB's memory limit does not cover the te
 functions make, and it cannot be interrupted inside one, so the bounds are ours.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ NOTHING, SCALAR, COLUMN = Size((0,)), Size((8,)), Size((8, 1))
 MOST_COMPUTED_LENGTH = 1 << 12
 # An encoding, an escape or the items of a split take up to so many times the bytes of their source.
 EXPANSION = 16
+# The regular expressions refuse more, in repeats within repeats.
+_MOST_REPEATS = 1000
 
 
 def _names(text: str, *prefixes: str) -> frozenset[str]:
@@ -142,6 +145,19 @@ COPYING = _names("""
     fdiv fmod round_even roundbankers split_part days_in_month array_to_string array_pop_back array_pop_front
 """) | _of_lists("intersect")
 """DuckDB's macros that copy an argument's expression, which thus multiplies where they are nested."""
+
+
+def extra_work(name: str, sizes: Sequence[Size], literals: Sequence[Literal | None]) -> Size:
+    """What a call can take, beyond reading its arguments once and making its result."""
+    if name in PAIRWISE and len(sizes) > 1:
+        return sizes[0] * sizes[1] * PAIRWISE[name]
+    if "regex" in name and len(sizes) > 1:
+        # At worst, every state of the pattern is tried on every byte. Few patterns come near it.
+        pattern = literals[1].text if literals[1] else ""
+        counts = [int(count) for count in re.findall(r"(\d{1,4})\}", pattern)]
+        repeats = min(math.prod(counts), _MOST_REPEATS) if "){" in pattern else 0
+        return sizes[0] * (len(pattern) / EXPANSION + repeats + sum(counts) if pattern else _MOST_REPEATS)
+    return NOTHING if name in ARITHMETIC else SCALAR
 
 
 def result_size(name: str, sizes: Sequence[Size], literals: Sequence[Literal | None]) -> Size:

@@ -249,10 +249,9 @@ class Translator:
         if name in functions.REPEATING and len(terms) > 1 and not is_number(terms[1].literal):
             failure = f"error('a length that {name} computes can be {MOST_COMPUTED_LENGTH} at most')"
             terms[1] = self._only_if(f"coalesce({{}} <= {MOST_COMPUTED_LENGTH}, true)", terms[1], failure)
-        size = functions.result_size(name, sizes, [term.literal for term in terms])
-        scope.spend(NOTHING if name in functions.ARITHMETIC else SCALAR)
-        if name in functions.PAIRWISE and len(terms) > 1:
-            scope.spend(sizes[0] * sizes[1] * functions.PAIRWISE[name])
+        literals = [term.literal for term in terms]
+        scope.spend(functions.extra_work(name, sizes, literals))
+        size = functions.result_size(name, sizes, literals)
         if scope.lambdas and name in functions.MULTIPLYING and sum(not t.is_constant for t in terms) > 1:
             size *= scope.lambdas[-1]  # One item may be as long as its whole list.
         if name in functions.DIVISIONS and len(terms) == 2:
@@ -285,7 +284,9 @@ class Translator:
         variables = [scope.input(kind, Size((_ITEM,))) for kind in kinds[: len(names)]]
         outer, work, scope.work = self._variables, scope.work, NOTHING
         self._variables = outer | dict(zip(names, variables, strict=False))
-        count = math.prod(scope.lambdas[-1:], start=items.size * (1 / _ITEM))
+        count = items.size * (1 / _ITEM)
+        if any(variable.sql in items.sql for variable in outer.values()):
+            count *= scope.lambdas[-1]  # One item may be as long as its whole list.
         scope.lambdas.append(items.size)
         body = self._term(nodes[1]["expr"])
         scope.lambdas.pop()

@@ -236,3 +236,21 @@ def test_padding_takes_no_room_for_attributes(build):
         tracemalloc.stop()
     assert peak < 20e6
     assert result.to_arrow()["c7"].to_pylist() == (result.ids[:, :20].ravel() + 7).tolist()
+
+
+@pytest.mark.parametrize("shape", ["keys", "text", "lists"])
+def test_long_values_are_written_within_the_memory_budget(tmp_path, shape):
+    def chunks():
+        for first in range(0, 4000, 100):
+            texts = [f"{number:20000}" for number in range(first, first + 100)]
+            yield pa.table({"x": np.arange(100.0), "t": [[t] for t in texts] if shape == "lists" else texts})
+            in_arrow.append(pa.total_allocated_bytes())
+
+    labels, in_arrow = {"keys": "t"} if shape == "keys" else {"attributes": ["t"]}, []
+    engine.build(tmp_path / "warm", next(chunks()), **labels)
+    tracemalloc.start()
+    try:
+        assert len(engine.build(tmp_path / "index", chunks(), memory="32MB", **labels)) == 4000
+        assert tracemalloc.get_traced_memory()[1] + max(in_arrow) - in_arrow[0] < 32e6
+    finally:
+        tracemalloc.stop()

@@ -38,6 +38,7 @@ def nested(template, depth, inside="s"):
         "list_transform(range(30000), lambda n: range(30000))",
         "null::int[99999][99999]",
         "damerau_levenshtein(repeat('x', 30000), repeat('y', 30000))",
+        "regexp_matches(repeat(s, 2000), '(x.{0,500}){2}y')",
         nested("replace({}, 'x', 'xxxxxxxxxx')", 9),
         nested("hex({})", 30),
         nested("[{}]::varchar", 40),
