@@ -1,11 +1,15 @@
 """A DuckDB database with no access to files, extensions or Python's variables, and locked settings."""
 
-import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import duckdb
+
+from engine.system import process
 
 _SETTINGS: dict[str, Any] = {
     "enable_external_access": False,
@@ -21,8 +25,20 @@ _FINAL_SETTINGS = (
     "set global TimeZone = 'UTC'; set global Calendar = 'gregorian'; set lock_configuration = true"
 )
 
-# One for each process, since a fork may have caught another thread inside the parent's.
-_databases: dict[int, duckdb.DuckDBPyConnection] = {}
+# Each session holds a lock of its own, which only a fork waits for. None begins while the gate is held.
+_gate = threading.Lock()
+_sessions: "WeakSet[threading.RLock]" = WeakSet()
+
+
+def _before_fork() -> None:
+    """A child would inherit the locks of a thread inside DuckDB, and hang on them."""
+    _gate.acquire()
+    for busy in list(_sessions):
+        with busy:
+            pass
+
+
+process.at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_gate.release)
 
 
 class ConditionError(Exception):
@@ -31,15 +47,19 @@ class ConditionError(Exception):
 
 @contextmanager
 def session() -> Iterator[duckdb.DuckDBPyConnection]:
-    """A connection for this thread alone."""
+    """A connection for this thread alone, which must open no other meanwhile."""
     try:
-        with _database().cursor() as connection:
-            yield connection
+        with (busy := threading.RLock()):
+            with _gate:
+                _sessions.add(busy)
+                database = _database()
+            with database.cursor() as connection:
+                yield connection
     except duckdb.OutOfMemoryException as error:
         raise MemoryError(str(error).partition("\n")[0]) from None
     except duckdb.Error as error:
         if isinstance(error, duckdb.InternalException | duckdb.FatalException):
-            _databases.pop(os.getpid(), None)  # It may refuse every later query.
+            _database.cache_clear()  # It may refuse every later query.
         raise ConditionError(str(error).partition("\n")[0]) from None
     except RuntimeError as error:
         if str(error) == "Query interrupted":  # DuckDB's word for whatever a signal's handler raised
@@ -58,7 +78,6 @@ def quoted(text: str, mark: str = "'") -> str:
     return mark + text.replace(mark, 2 * mark) + mark
 
 
+@cache
 def _database() -> duckdb.DuckDBPyConnection:
-    if (database := _databases.get(os.getpid())) is None:
-        database = _databases[os.getpid()] = duckdb.connect(config=_SETTINGS).execute(_FINAL_SETTINGS)
-    return database
+    return duckdb.connect(config=_SETTINGS).execute(_FINAL_SETTINGS)

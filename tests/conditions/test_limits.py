@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import duckdb
 import pytest
@@ -93,21 +94,38 @@ def test_a_pattern_is_not_matched_by_trying_every_way(rows):
     assert rows({"s": ["a" * 200, "a" * 200 + "b"]}, f"s like '{'%a_' * 20}%b'") == [1]
 
 
-def test_a_running_condition_holds_up_no_other_thread_nor_a_fork(rows):
+def test_a_running_condition_holds_up_no_other_thread(rows):
     answers = []
     with database.session():
         thread = threading.Thread(target=lambda: answers.append(rows(COLUMNS, "a > 1.25")))
         thread.start()
         thread.join(60)
         assert answers == [[1]]
-        if hasattr(os, "fork"):
-            if not (child := os.fork()):
-                signal.alarm(60)
-                try:
-                    answers.append(rows(COLUMNS, "a < 1.75"))
-                finally:
-                    os._exit(answers[-1] != [0])
-            assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_waits_for_conditions_and_the_child_has_its_own(rows):
+    inside, order = threading.Event(), []
+
+    def evaluate():
+        with database.session():
+            inside.set()
+            while not database._gate.locked() and not order:
+                time.sleep(0.001)
+            order.append("condition")
+
+    thread = threading.Thread(target=evaluate)
+    thread.start()
+    inside.wait()
+    if not (child := os.fork()):
+        signal.alarm(60)
+        try:
+            order.append(rows(COLUMNS, "a < 1.75"))
+        finally:
+            os._exit(order != ["condition", [0]])
+    order.append("fork")
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_ctrl_c_stops_a_condition():
