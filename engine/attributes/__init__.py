@@ -12,6 +12,7 @@
     records.py    Arrow columns to and from fixed-size records
     writer.py     writes a table file
     table.py      reads one, or the same columns held in memory
+    vacancy.py    finds columns of floats that have held no value
     gather.py     collects the columns of given ids from several tables
 
 All but the first five import pyarrow, so the catalog imports them on first use.

@@ -1,8 +1,8 @@
 """Which columns an index has, and how new values are fitted to them.
 
 An index's columns are its key, if it has one, and then its attributes. Columns are only ever added,
-and a type, or a part of one, only changes from "nothing but nulls so far", or to a decimal of more digits.
-So old rows always fit the latest schema.
+and a type, or a part of one, only changes from "nothing but nulls or NaN so far", or to a decimal of more
+digits. So old rows always fit the latest schema.
 """
 
 import base64

@@ -84,7 +84,6 @@ def test_numbers_can_be_ordered_categories(writable, order, where):
     ("first", "later", "where"),
     [
         ([None], [2**53 + 1], "a = 9007199254740993"),
-        (np.array([np.nan]), [2**53 + 1], "a = 9007199254740993"),
         ([Decimal("1.5")], [Decimal("-12345.678")], "a = -12345.678"),
         ([Decimal("1.5")], [2**63 - 1], "a > 2"),
         ([[Decimal("1.5")]], [[Decimal("0.25")]], "0.25 in a"),
@@ -100,3 +99,10 @@ def test_a_column_takes_later_values_and_loses_nothing(writable, first, later, w
             assert passing(index, where) == [1]
             index.compact()
         assert engine.verify(index.path).problems == []
+
+
+def test_floats_keep_their_type_once_any_part_holds_a_value(writable):
+    with writable(np.array([np.nan])) as index:
+        for value in (0.5, 2, 1.5):
+            index.add([[0.0]], attributes={"a": [value]})
+        assert index.attributes([0, 1, 2, 3])["a"].to_pylist() == [None, 0.5, 2.0, 1.5]
