@@ -1,6 +1,6 @@
 """Writes a table file in one pass: records, heap, the look-up by id, the look-up by key."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,13 @@ from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.attributes.lookup import LookupShape, write_lookup
 from engine.attributes.records import RecordFormat
 from engine.attributes.schema import encode
-from engine.attributes.sorting import sorted_pairs
 from engine.attributes.table import SCAN_BYTES, FileTable, hash_keys
 from engine.errors import InvalidInputError
+from engine.segment.sorting import PAIR_BYTES, sorted_records
+from engine.segment.spool import Spool, records_of
 from engine.system import files
+
+_PAIRS_HELD = 1 << 18  # In bytes. A small table then needs no scratch files for its look-ups.
 
 
 class TableWriter:
@@ -25,9 +28,9 @@ class TableWriter:
         self._format = RecordFormat(schema)
         self._has_keys = has_keys
         self._blocks = BlockFileWriter(resources.enter_context(files.OutputFile(path)), block_size)
-        self._heap, self._ids, self._hashes = (
-            resources.enter_context(files.OutputFile(path.with_name(name)))
-            for name in ("heap", "ids", "hashes")
+        self._heap = resources.enter_context(files.OutputFile(path.with_name("heap")))
+        self._ids, self._hashes = (
+            resources.enter_context(closing(Spool(path.parent, PAIR_BYTES, _PAIRS_HELD))) for _ in range(2)
         )
         self._rows = 0
         self._first_id: int | None = None
@@ -74,9 +77,9 @@ class TableWriter:
         for place, column in enumerate(self._format.heap_columns):
             self._longest[place] = max(self._longest[place], int(self._format.span(records, column)[1].max()))
         self._blocks.write(records)
-        self._ids.write(np.column_stack([ids, numbers]))
+        self._ids.append(records_of(numbers[:, None], ids))
         if self._has_keys:
-            self._hashes.write(np.column_stack([hash_keys(batch.column(0)), numbers]))
+            self._hashes.append(records_of(numbers[:, None], hash_keys(batch.column(0))))
         self._rows += len(ids)
 
     def _to_heap(self, data: ByteArray) -> int:
@@ -84,8 +87,9 @@ class TableWriter:
         self._heap.write(data)
         return start
 
-    def _lookup(self, pairs: files.OutputFile, memory: int) -> LookupShape:
-        return write_lookup(self._blocks, sorted_pairs(pairs.path, min(memory // 2, 256 << 20)))
+    def _lookup(self, pairs: Spool, memory: int) -> LookupShape:
+        chunks = sorted_records(pairs, memory // 2)
+        return write_lookup(self._blocks, (chunk.view(np.int64) for chunk in chunks))
 
 
 def repeated_key_error(key: str) -> InvalidInputError:
