@@ -1,7 +1,9 @@
 """Any library's column as an Arrow array, with no value changed on the way."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time
 from typing import Any
 
@@ -10,11 +12,13 @@ import pyarrow as pa
 
 from engine.attributes.types import converted, stored_type
 from engine.errors import InvalidInputError
-from engine.formats.values import from_tensor, widened
+from engine.formats.values import FLOAT64, from_tensor, widened
 
 REFUSALS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, TypeError, ValueError, OverflowError)
 """What Arrow raises for values that it cannot convert."""
 
+ARRAYS = (pa.Array, pa.ChunkedArray)
+_TIMES = re.compile("date32|timestamp")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
@@ -42,47 +46,51 @@ def plain(column: Any) -> Any:
 
 def sequence(values: Any, name: str) -> Any:
     """A column's values as something with a length and slices. A single value becomes one row."""
-    if isinstance(values, Set):
+    if type(values) is list or isinstance(values, ARRAYS):
+        return values
+    if isinstance(values, set | frozenset):
         raise InvalidInputError(
             f"Cannot read {name}: a set has no order. Give a list, in the order of the rows."
         )
     if isinstance(values, Mapping) and not all(isinstance(field, str) for field in values):
         raise InvalidInputError(f'Cannot read {name} from a dict. Give a list, as to_dict("list") does.')
     values = from_tensor(values)
-    if hasattr(values, "iloc"):
-        is_plain = isinstance(values.dtype, np.dtype) if hasattr(values, "dtype") else True
-        return values.to_numpy() if is_plain else contiguous(_converted_whole(values, name))
+    if hasattr(values, "isna"):  # from pandas, whose own types NumPy would spoil
+        return (
+            values.to_numpy()
+            if isinstance(getattr(values, "dtype", FLOAT64), np.dtype)
+            else _converted(values, name)
+        )
     if hasattr(values, "__arrow_c_stream__"):
-        return values if isinstance(values, pa.ChunkedArray) else pa.chunked_array(values)
-    if getattr(values, "shape", None) == ():
-        return np.reshape(values, 1)
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
-        return values if hasattr(values, "shape") else [values]
-    return values if hasattr(values, "__getitem__") else list(values)
+        return pa.chunked_array(values)
+    if hasattr(values, "shape"):
+        return values if values.shape else np.reshape(values, 1)
+    is_single = isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__")
+    return [values] if is_single else list(values)
 
 
 def arrow_column(values: Any, name: str) -> pa.Array:
     """Convert one column. Rows of a matrix become lists."""
-    if not isinstance(values, pa.Array | pa.ChunkedArray):
-        values = sequence(values, name)
-    if isinstance(values, pa.Array | pa.ChunkedArray):
+    values = sequence(values, name)
+    if isinstance(values, ARRAYS):
         return contiguous(values)
     if hasattr(values, "shape"):
         values = np.asanyarray(values)
-        values = values.astype(widened(values.dtype).newbyteorder("="), copy=False)
+        kind = widened(values.dtype)
+        values = values.astype(kind if kind.isnative else kind.newbyteorder("="), copy=False)
         if values.ndim == 2 and values.shape[1]:
             return pa.FixedSizeListArray.from_arrays(arrow_column(values.reshape(-1), name), values.shape[1])
-    return contiguous(_converted_whole(values, name))
+    return _converted(values, name)
 
 
-def _converted_whole(values: Any, name: str) -> Any:
+def _converted(values: Any, name: str) -> pa.Array:
+    are_objects = isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object)
     try:
-        if not isinstance(values, list | tuple) and getattr(values, "dtype", None) != np.dtype(object):
-            return pa.array(values, from_pandas=True)
-        kind = pa.infer_type(values, from_pandas=True)
-        if "date32" in str(kind) or "timestamp" in str(kind):
-            return _with_times(values)
-        return pa.array(values, None if kind == pa.string() else kind, from_pandas=True)
+        with suppress(*[pa.ArrowTypeError] * are_objects):  # A date after a datetime is one.
+            column = pa.array(values, from_pandas=True)
+            if not are_objects or not _TIMES.search(str(column.type)):
+                return contiguous(column)
+        return contiguous(_with_times(values))
     except REFUSALS as error:
         raise InvalidInputError(f"Cannot read {name} ({error}). Give values of one type.") from error
 

@@ -43,11 +43,25 @@ def _mapped(path: str, dtype: Any, offset: int, shape: tuple[int, ...], order: s
     return LazyArray(shape, np.dtype(dtype), partial(_map, path, dtype, offset, shape, order))
 
 
+def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether values are in Fortran's order, and their type."""
+    npy: Any = np.lib.format
+    major, _ = npy.read_magic(stream)
+    shape, by_columns, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(
+        stream
+    )
+    if major == 3 and dtype.names:  # It differs from version 2 only in that names are UTF-8.
+        dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
+    return shape, by_columns, dtype
+
+
 def open_npy(path: str, dimensions: int | None) -> LazyArray:
-    with reading(path, ".npy"):
-        array: Any = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call, unused-ignore]
-    shape = (1, *array.shape) if array.shape == (dimensions,) and not array.dtype.names else array.shape
-    return _mapped(path, array.dtype, array.offset, shape, "C" if array.flags.c_contiguous else "F")
+    with reading(path, ".npy"), open(path, "rb") as file:
+        (shape, by_columns, dtype), start = _npy_header(file), file.tell()
+        if dtype.hasobject or not 0 <= math.prod(shape) * dtype.itemsize <= os.path.getsize(path) - start:
+            raise ValueError("its values are pickled" if dtype.hasobject else "it is too short")
+    shape = (1, *shape) if shape == (dimensions,) and not dtype.names else shape
+    return _mapped(path, dtype, start, shape, "F" if by_columns else "C")
 
 
 def open_bin(path: str, suffix: str, cropped: int | None) -> LazyArray:
@@ -161,12 +175,8 @@ class _Member:
         self._path, self._name = path, name
         self._stream: IO[bytes] | None = None
         self._whole: Array | None = None
-        npy: Any = np.lib.format
         with archive.open(name) as stream:
-            header = (
-                npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-            )
-            self.shape, self._by_columns, self.dtype = header(stream)
+            self.shape, self._by_columns, self.dtype = _npy_header(stream)
             self._start = stream.tell()
 
     def read(self, rows: slice) -> Array:

@@ -263,6 +263,7 @@ def _default_coordinates(plan: Plan, warn: bool) -> list[int]:
             "--key-column, --attributes)."
         )
     if not free:
-        raise InvalidInputError(f"No column of {table} is left for the coordinates. Choose with columns=.")
+        remedy = "For an empty index, give a (0, d) array" if part.rows == 0 else "Choose with columns="
+        raise InvalidInputError(f"No column of {table} is left for the coordinates. {remedy}.")
     plan.assumed_empty = sorted(set(plan.unused).difference(free, part.row_labels))
     return free

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from engine.attributes.types import stored_type
 from engine.errors import InvalidInputError
@@ -116,24 +117,23 @@ class Parquet(Table):
 
     def _row_bytes(self, file: Any, groups: list[int], names: set[str], most_bytes: int) -> int:
         """About the most that a row of these columns takes once it is decoded."""
-        total = 1
+        total, longest = 1, most_bytes // _LEAST_DICTIONARY_ROWS
         for number in range(len(file.schema) if names else 0):
             leaf = file.schema.column(number)
             if not any(f"{leaf.path}.".startswith(f"{name}.") for name in names):
                 continue
             most = 0
             for group in groups:
-                rows, chunk = (
-                    file.metadata.row_group(group).num_rows,
-                    file.metadata.row_group(group).column(number),
-                )
+                stated = file.metadata.row_group(group)
+                rows, chunk = stated.num_rows, stated.column(number)
                 size = chunk.total_uncompressed_size
                 most = max(most, max(size, 8 * chunk.num_values) // rows)
                 # A dictionary holds a value once, however many rows repeat it.
-                encoded = leaf.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
-                if encoded and size * file.metadata.num_rows > most_bytes and size > most:
+                may_repeat = leaf.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
+                may_repeat &= all(leaf.path != self.names[position] for position in self.distinct)
+                if may_repeat and size * file.metadata.num_rows > most_bytes and 2 * most < longest:
                     repeated = self._longest_word(file, group, leaf.path) * chunk.num_values // rows
-                    most = max(most, min(repeated, most_bytes // _LEAST_DICTIONARY_ROWS))
+                    most = max(most, min(repeated, longest))
             total += most
         return total
 
@@ -145,7 +145,7 @@ class Parquet(Table):
             column = column.field(0) if pa.types.is_struct(column.type) else column.values
         if not pa.types.is_dictionary(column.type):
             return 0
-        return int(pa.compute.max(pa.compute.binary_length(plain(column.dictionary))).as_py() or 0)
+        return int(pc.max(pc.binary_length(plain(column.dictionary))).as_py() or 0)
 
 
 def open_folder(path: str) -> list[Table]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.errors import InvalidInputError
 from engine.formats import binary
-from engine.formats.parts import LazyArray, Matrix, Part
+from engine.formats.parts import Matrix, Part
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _PARQUET = (".parquet", ".pq")
@@ -66,19 +66,16 @@ def open_path(path: str, options: FileOptions) -> list[Part]:
 
 
 def _open_arrays(path: str, suffix: str, options: FileOptions) -> Part:
-    array: LazyArray
-    origin = Part()
-    origin.file, origin.seekable = path, suffix != ".npz"
+    metric, seekable = None, suffix != ".npz"
     if suffix in _ARCHIVES:
         arrays = {name: array for name, array in _ARCHIVES[suffix](path).items() if array.shape}
-        chosen = arrays if options.dataset not in arrays else {options.dataset: arrays[options.dataset]}
-        if len(chosen) != 1:
+        if len(arrays) != 1 and options.dataset not in arrays:
             from engine.formats.frames import Frame
 
             return Frame(arrays.items(), path)
-        (array,) = chosen.values()
+        array = arrays.get(options.dataset, next(iter(arrays.values())))
     elif suffix in _HDF5:
-        array, origin.metric = binary.open_hdf5(path, options.dataset)
+        array, metric = binary.open_hdf5(path, options.dataset)
     elif suffix in binary.VECS_TYPES:
         array = binary.open_vecs(path, suffix)
     elif suffix in _COUNTED:
@@ -89,7 +86,7 @@ def _open_arrays(path: str, suffix: str, options: FileOptions) -> Part:
     if array.dtype.names and len(array.shape) == 1:
         from engine.formats.frames import ArrayColumns
 
-        return ArrayColumns(array, origin)
-    matrix = Matrix(array, path, origin.seekable)
-    matrix.metric = origin.metric
+        return ArrayColumns(array, path, seekable)
+    matrix = Matrix(array, path, seekable)
+    matrix.metric = metric
     return matrix

@@ -1,15 +1,14 @@
 """Tables in memory: dicts, data frames, Arrow tables and streams, and arrays read as columns."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from engine.errors import InvalidInputError
-from engine.formats.arrow import REFUSALS, arrow_column, is_vector, plain, sequence
-from engine.formats.parts import Batches, LazyArray, Part, Table, Wanted
+from engine.formats.arrow import ARRAYS, REFUSALS, arrow_column, is_vector, plain, sequence
+from engine.formats.parts import Batches, LazyArray, Table, Wanted
 
 # A column's size is judged from this many runs of this many rows, spread evenly over it.
 _SAMPLE = 16
@@ -19,44 +18,39 @@ class Column:
     """One column of any library. Numbers, text and vectors are converted a slice at a time."""
 
     def __init__(self, values: Any, name: str) -> None:
-        self._name = name
-        self._values = values if isinstance(values, pa.Array | pa.ChunkedArray) else sequence(values, name)
+        self._name, self._values = name, values if hasattr(values, "iloc") else sequence(values, name)
+        try:
+            self.type = self._find_type()
+        except REFUSALS:
+            self.type = pa.binary()  # Reading such a column is an error, but leaving it unused is not.
 
     def __len__(self) -> int:
         return len(self._values)
 
-    @cached_property
-    def type(self) -> pa.DataType:
-        values = self._values
-        try:
-            if isinstance(values, pa.Array | pa.ChunkedArray):
-                return values.type
-            if isinstance(values, LazyArray):
-                return arrow_column(np.empty((0, *values.shape[1:]), values.dtype), self._name).type
-            if len(values) > _SAMPLE:
-                if getattr(values, "dtype", None) not in (None, np.dtype(object)):
-                    return arrow_column(values[:0], self._name).type
-                kind = pa.infer_type(values, from_pandas=True)
-                if kind == pa.string() or is_vector(kind):
-                    return kind
-            # Any value can change the type of the others.
-            self._values = arrow_column(values, self._name)
-            return self._values.type
-        except REFUSALS:
-            return pa.binary()  # Reading such a column is an error, but leaving it unused is not.
+    def _find_type(self) -> pa.DataType:
+        values = self._values = sequence(self._values, self._name)
+        if isinstance(values, ARRAYS):
+            return values.type
+        if isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind != "O":
+            return arrow_column(np.empty((0, *values.shape[1:]), dtype), self._name).type
+        if len(values) > _SAMPLE and not isinstance(values, LazyArray):
+            kind = pa.infer_type(values, from_pandas=True)
+            if kind == pa.string() or is_vector(kind):
+                return kind
+        # Any value can change the type of the others.
+        self._values = arrow_column(values[:], self._name)
+        return self._values.type
 
     def __getitem__(self, rows: slice) -> pa.Array:
-        kind = self.type
-        column = arrow_column(self._values[rows], self._name)
+        column, kind = arrow_column(self._values[rows], self._name), self.type
         return (
             column if column.type == kind or len(column) > column.null_count else pa.nulls(len(column), kind)
         )
 
-    @cached_property
     def row_bytes(self) -> int:
         """About the most that a row takes once it is read."""
         kind, values = self.type, self._values
-        if pa.types.is_primitive(kind) or len(values) < 2:
+        if len(values) < 2 or pa.types.is_primitive(kind):
             return 8
         if isinstance(values, LazyArray):
             return max(8, values.dtype.itemsize) * int(np.prod(values.shape[1:]))
@@ -92,7 +86,7 @@ class Frame(Table):
     def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
         self.rows = self._length(position for position, _ in wanted)
         columns = [self.columns[position] for position, _ in wanted]
-        step = min(most_rows, most_bytes // sum(column.row_bytes for column in columns))
+        step = min(most_rows, most_bytes // sum(column.row_bytes() for column in columns))
         return ([column[rows] for column in columns] for rows in self.slices(max(1, step)))
 
 
@@ -104,9 +98,6 @@ class Stream(Table):
     ) -> None:
         self._schema, self._batches, self.file = schema, batches, file
         self.describe(schema.names, schema.types, schema)
-
-    def is_empty(self) -> bool:
-        return self.file is not None and not any(map(len, self._batches()))
 
     def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
         batch = None
@@ -120,8 +111,8 @@ class Stream(Table):
 class ArrayColumns(Table):
     """A structured array, or a matrix whose columns are chosen by number."""
 
-    def __init__(self, array: Any, like: Part) -> None:
-        self._array, self.file, self.seekable, self.span = array, like.file, like.seekable, like.span
+    def __init__(self, array: Any, file: str | None = None, seekable: bool = False) -> None:
+        self._array, self.file, self.seekable = array, file, seekable
         self.rows, self.named = array.shape[0], array.dtype.names is not None
         self.names = list(array.dtype.names or map(str, range(1, array.shape[1] + 1)))
         head = np.empty((0, *array.shape[1:]), array.dtype)
@@ -140,10 +131,10 @@ class ArrayColumns(Table):
 
 def open_table(data: Any) -> Table:
     if isinstance(data, np.ndarray):
-        return ArrayColumns(data, Part())
+        return ArrayColumns(data)
     if isinstance(data, pa.RecordBatchReader):
         return Stream(data.schema, lambda: data)
-    if isinstance(data, pa.Array | pa.ChunkedArray):
+    if isinstance(data, ARRAYS):
         vectors = Frame([("1", data)])
         vectors.named = False
         return vectors
@@ -153,7 +144,7 @@ def open_table(data: Any) -> Table:
 def open_frame(data: Any, with_index: bool) -> Frame:
     """With `with_index`, the named levels of pandas' index count as further columns."""
     if isinstance(data, np.ndarray):
-        return Frame((name, data[name]) for name in data.dtype.names or ())
+        data = {name: data[name] for name in data.dtype.names or ()}
     if isinstance(data, Mapping):
         if len(set(map(str, data))) < len(data):
             raise InvalidInputError("Two columns have the same name once it is written as text. Rename one.")

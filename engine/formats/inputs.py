@@ -76,7 +76,7 @@ def _with_rows(parts: Iterator[Part], options: FileOptions) -> Iterator[Part]:
     empty: Part | None = None
     found = False
     for part in parts:
-        if isinstance(part, Table) and part.is_empty():
+        if isinstance(part, Table) and (part.rows == 0 or (not found and part.is_empty())):
             empty = empty or part
         else:
             found = True
@@ -93,7 +93,7 @@ def _chained(items: Iterator[Any], options: FileOptions) -> Iterator[Part]:
     items = chain(head, items)
     if head and _is_row(head[0]):
         # A generator may fill the same buffer for every row.
-        rows = (row.copy() if hasattr(row, "copy") else row for row in map(_own_tensor, items))
+        rows = (row.copy() if hasattr(row, "copy") else row for row in map(from_tensor, items))
         start, width = 0, len(head[0])
         while batch := list(islice(rows, max(1, _ROW_BATCH_VALUES // max(1, width)))):
             yield _listed_rows(batch, start, width)
@@ -104,10 +104,6 @@ def _chained(items: Iterator[Any], options: FileOptions) -> Iterator[Part]:
         yield from parts
         if isinstance(first := parts[0], Table) and first.named and not options.text.get("known_names"):
             options = replace(options, text=options.text | {"known_names": first.names})
-
-
-def _own_tensor(row: Any) -> Any:
-    return row if type(row) is list else from_tensor(row)
 
 
 def _parts_of(data: Any, options: FileOptions) -> list[Part] | None:
@@ -125,7 +121,7 @@ def _parts_of(data: Any, options: FileOptions) -> list[Part] | None:
     if isinstance(data, bytes | Set):
         raise InvalidInputError(f"Rows cannot be given as {type(data).__name__}. Give an (n, d) array.")
     if isinstance(data, list | tuple | range):
-        if data and _is_row(data[0]):
+        if data and not isinstance(data, range) and _is_row(data[0]):
             return [_listed_rows(data, 0, len(data[0]))]
         if not data or not (data[0] is None or np.isscalar(data[0])) or isinstance(data[0], str):
             return None
@@ -182,12 +178,16 @@ def _listed_rows(rows: Any, start: int, width: int) -> Part:
         if not all(map(_has_fields, rows)):
             raise InvalidInputError("Only some rows name their fields. Give all as Series, or none.")
         return open_table(sys.modules["pandas"].DataFrame(list(rows)))
+    if hasattr(rows[0], "iloc") and (fields := rows[0].index).is_unique:
+        rows = [
+            row.loc[fields] if hasattr(row, "iloc") and set(row.index) == set(fields) else row for row in rows
+        ]
     if hasattr(rows[0], "detach"):
         rows = [from_tensor(row) for row in rows]
-    found = {getattr(row, "dtype", FLOAT64) for row in rows}
-    if not all(isinstance(kind, np.dtype) and widened(kind).kind in "biuf" for kind in found):
-        found = {np.asarray(rows[0]).dtype if len(found) == 1 and hasattr(rows[0], "to_arrow") else FLOAT64}
-    dtype = np.result_type(*map(widened, found))
+    kinds = {getattr(row, "dtype", FLOAT64) for row in rows}
+    if not all(isinstance(kind, np.dtype) for kind in kinds):
+        kinds = {np.asarray(row).dtype for row in rows}
+    dtype = np.result_type(*(kind if kind.kind in "biuf" else FLOAT64 for kind in map(widened, kinds)))
     return Matrix(
         LazyArray((len(rows), width), dtype, lambda at: _as_array(list(rows[at]), start + at.start, width))
     )

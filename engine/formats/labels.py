@@ -69,7 +69,7 @@ def as_ids(given: Any, argument: str = "ids", place: Place = _ROW) -> Array:
 
 def new_ids(given: Any, place: Place = _ROW) -> Array:
     """Ids for rows that are being stored. A negative one may be looked up, as padding is, but not given."""
-    if isinstance(given, Set):
+    if isinstance(given, set | frozenset):
         raise InvalidInputError("Cannot read ids: a set has no order. Give a list, in the order of the rows.")
     ids = as_ids(given, "ids", place)
     _refuse_first(ids < 0, ids, place)

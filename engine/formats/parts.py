@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from engine.errors import InvalidInputError
-from engine.formats.chunk import Array
+from engine.formats.chunk import CHUNK_BYTES, Array
 from engine.formats.values import widened
 
 if TYPE_CHECKING:
@@ -100,6 +100,8 @@ class Table(Part, ABC):
     """Columns that are no data, such as pandas' index. They are read only on request."""
     metadata: dict[str, Any]
     """Arrow's metadata of the columns that have some, by name."""
+    distinct: Sequence[int] = ()
+    """Columns whose reader may count on no value repeating."""
     key_column: int | None = None
     """The column that the format itself makes the key."""
     delimited: Any = None
@@ -113,8 +115,12 @@ class Table(Part, ABC):
         self.metadata = {field.name: field.metadata for field in schema or () if field.metadata}
 
     def is_empty(self) -> bool:
-        """Whether it is known to have no rows."""
-        return self.rows == 0
+        """Whether it has no rows. A file that does not state their number is read up to the first."""
+        if self.rows is not None or self.file is None or not self.names:
+            return self.rows == 0
+        import pyarrow as pa
+
+        return not any(len(batch[0]) for batch in self.read([(0, pa.string())], CHUNK_BYTES, CHUNK_BYTES))
 
     @abstractmethod
     def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
@@ -132,9 +138,10 @@ def unreadable(path: str, kind: str, cause: object) -> InvalidInputError:
 @contextmanager
 def reading(path: str, kind: str, *complaints: type[Exception]) -> Iterator[None]:
     """Blame the file for a library's complaints, but never for a failure of the system."""
+    caught: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, MemoryError, *complaints)
     try:
         yield
-    except (OSError, ValueError, EOFError, MemoryError, *complaints) as error:
+    except caught as error:
         if isinstance(error, InvalidInputError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise
         if isinstance(error, MemoryError) or _SHORTAGE.search(str(error).replace(path, "")):

@@ -96,7 +96,8 @@ class Reader:
                 return part
             from engine.formats.frames import ArrayColumns
 
-            part = ArrayColumns(part.array, part)
+            matrix, part = part, ArrayColumns(part.array, part.file)
+            part.span = matrix.span
         assert isinstance(part, Table)
         return make_plan(part, self._columns, self._named, layout, self._inherit)
 

@@ -104,7 +104,7 @@ class _Stream(Source):
         rows = reader.input.rows
         if rows is not None:
             self._check_lengths(rows, True)
-        given_bytes = sum(getattr(values, "row_bytes", 0) for values in self._given.values())
+        given_bytes = sum(values.row_bytes() for role, values in self._given.items() if role != "ids")
         self._blocks = partial(
             reader.blocks, max(1, chunk_bytes // (1 + given_bytes)), chunk_bytes, exact, bits
         )
@@ -267,6 +267,8 @@ def open_source(
         For text files, where their first lines leave a doubt.
     """
     target = None if dtype is None else stored_type(dtype)
+    if type(data) is list and data and (len(data) == 1 or type(data[0]) is not list):
+        data = small_numbers(data)  # one row
     if type(data) is np.ndarray and columns is keys is attributes is None and missing == "error":
         rows = data[None] if data.ndim == 1 and dimensions else data
         if (

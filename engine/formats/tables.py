@@ -19,30 +19,33 @@ from engine.formats.labels import as_keys, bad_id, new_ids
 from engine.formats.parts import Batches, Table
 from engine.formats.values import FLOAT64, STORED, Place, convert
 
+_LABEL_TYPES = {"ids": pa.int64(), "keys": pa.string()}
+
 
 def _schema(names: list[str], types: list[pa.DataType], table: Table) -> pa.Schema:
     if len(set(names)) < len(names):
         raise InvalidInputError(f"Attributes need distinct names, but got {', '.join(names)}. Rename them.")
-    kinds = dict(zip(names, map(stored_type, types), strict=True))
-    return pa.schema(pa.field(name, kind, metadata=table.metadata.get(name)) for name, kind in kinds.items())
+    kinds = zip(names, map(stored_type, types), strict=True)
+    return pa.schema([pa.field(name, kind, metadata=table.metadata.get(name)) for name, kind in kinds])
 
 
 def _attributes(columns: list[pa.Array], schema: pa.Schema, kept: Array | None) -> pa.Table:
     """Columns in the whole input's types, with null for NaN. Fields keep the order of ordered categories."""
-    arrays, fields = [], []
-    for column, field in zip(columns, schema, strict=True):
+    arrays = []
+    for position, (column, kind) in enumerate(zip(columns, schema.types, strict=True)):
         try:
-            values = converted(column, field.type)
+            values = converted(column, kind)
         except REFUSALS:
             raise InvalidInputError(
-                f"Attribute {field.name!r} is {column.type} in some rows and {field.type} in others, which "
-                "cannot hold them exactly. Give it one type throughout."
+                f"Attribute {schema.names[position]!r} is {column.type} in some rows and {kind} in others, "
+                "which cannot hold them exactly. Give it one type throughout."
             ) from None
-        arrays.append(without_nan(values) if is_storable(field.type) else values)  # The index refuses it.
-        ordered = getattr(column.type, "ordered", False)
-        order = ordered and schema_of(pa.table([column], [field.name])).field(0).metadata
-        fields.append(field.with_metadata(order) if order else field)
-    table = pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+        may_hold_nan = is_storable(kind) if kind.num_fields else pa.types.is_floating(kind)
+        arrays.append(without_nan(values) if may_hold_nan else values)
+        if getattr(column.type, "ordered", False):
+            order = schema_of(pa.table([column], [""])).field(0).metadata
+            schema = schema.set(position, schema.field(position).with_metadata(order))
+    table = pa.Table.from_arrays(arrays, schema=schema)
     return table if kept is None else table.take(kept)
 
 
@@ -72,14 +75,16 @@ class GivenAttributes:
     """Attributes that were passed as values."""
 
     def __init__(self, given: Any) -> None:
-        is_table = hasattr(given, "columns") or hasattr(given, "schema") or isinstance(given, Mapping)
+        is_table = isinstance(given, Mapping) or hasattr(given, "columns") or hasattr(given, "schema")
         if not is_table and not (isinstance(given, np.ndarray) and given.dtype.names):
             raise InvalidInputError(
                 f"attributes must be a dict of columns, a table or column names, not {type(given).__name__}."
             )
         frame = open_frame(given, with_index=False)
         self.columns, self.schema = frame.columns, _schema(frame.names, frame.types, frame)
-        self.row_bytes = sum(column.row_bytes for column in frame.columns)
+
+    def row_bytes(self) -> int:
+        return sum(column.row_bytes() for column in self.columns)
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -99,8 +104,9 @@ class TableReader:
         text_type = kinds[0] if self._vectors else pa.float64()
         self._wanted = [(position, text_type) for position in plan.coordinates]
         for role, positions in plan.labels.items():
-            types = [pa.int64()] if role == "ids" else [pa.string()] if role == "keys" else schema.types
+            types = map(_cell_type, schema.types) if role == "attributes" else [_LABEL_TYPES[role]]
             self._wanted += zip(positions, types, strict=True)
+        self._part.distinct = plan.labels.get("keys", ())
         if self._part.delimited:
             self._wanted += [(position, pa.null()) for position in plan.assumed_empty]
         if self._vectors:
@@ -184,6 +190,13 @@ class TableReader:
             else:
                 found[role] = new_ids(column.to_numpy(zero_copy_only=False), place)
         return found
+
+
+def _cell_type(kind: pa.DataType) -> pa.DataType:
+    """The type in which to read text for an attribute. An earlier table may have given it any."""
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return pa.int64() if pa.types.is_integer(kind) else pa.float64()
+    return kind if pa.types.is_null(kind) else pa.string()
 
 
 def _drained(items: list[Any]) -> Iterator[Any]:

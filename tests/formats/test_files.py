@@ -136,3 +136,20 @@ def test_npz(read, tmp_path, write, order):
     write(path, a=rows, name=np.array(["x", "y"], object))
     with pytest.raises(InvalidInputError, match="pickled"):
         read(path, keys="name")
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_npy_fields_may_have_any_name(read, tmp_path):
+    np.save(tmp_path / "a.npy", np.array([(1, 2)], [("λ", "f4"), ("φ", "f4")]))
+    assert read(tmp_path / "a.npy", columns="φ,λ").rows == [[2, 1]]
+
+
+def test_text_may_follow_a_typed_table(read, save):
+    first = {"x": [1.0], "n": np.int16([5]), "s": ["a"]}
+    got = read([first, save("s,n,x\n7,6,2\n"), save("x,n,s\n", "empty.csv")], attributes="n,s")
+    assert (got.rows, got.attributes) == ([[1], [2]], {"n": [5, 6], "s": ["a", "7"]})
+
+
+def test_a_first_file_with_only_a_header_decides_nothing(read, save):
+    got = read([save("k,v\n", "a.csv"), save('k,v\na,"[1, 2]"\n', "b.csv")], keys="k")
+    assert (got.rows, got.keys) == ([[1, 2]], ["a"])

@@ -1,5 +1,6 @@
 import datetime as dt
 import json
+from collections import deque
 from decimal import Decimal
 
 import numpy as np
@@ -248,6 +249,7 @@ def test_a_saved_index_is_known_without_its_metadata(read, table):
 def test_series_are_matched_by_name(read):
     rows = [pd.Series({"x": 1.0, "y": 2.0}), pd.Series({"y": 4.0, "x": 3.0})]
     assert read(rows).rows == read(iter(rows)).rows == [[1, 2], [3, 4]]
+    assert read([pd.Series([1, 2]), pd.Series([4, 3], [1, 0])]).rows == [[1, 2], [3, 4]]
     layout = open_source({"y": [0], "x": [0]}).layout
     assert read_queries(rows, dimensions=2, layout=layout).tolist() == [[2, 1], [4, 3]]
     for other in (pd.Series({"x": 1.0, "z": 2.0}), [1.0, 2.0]):
@@ -282,3 +284,20 @@ def test_the_first_vectors_may_be_missing(read, table):
     vectors = pa.array([[1.0, 2.0]] + [None] * 40 + [[1.0, 2.0]], pa.list_(pa.float64()))
     assert read(table({"v": vectors}), missing="drop", chunk_bytes=64).numbers == [0, 41]
     assert read(pa.table({"v": vectors[1:]}).to_reader(3), missing="drop").numbers == [40]
+
+
+def test_a_column_that_cannot_be_read_may_stay_unused(read):
+    frame = pd.DataFrame({"x": [1.0], "sparse": pd.arrays.SparseArray([1.0]), "any": [object()]})
+    assert read(frame, columns="x").rows == [[1]]
+    for name in ("sparse", "any"):
+        with pytest.raises(InvalidInputError, match=f"Cannot read column '{name}'"):
+            read(frame, columns="x", attributes=name)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [tuple, iter, deque, pd.array, pd.Categorical, pl.Series, lambda keys: dict.fromkeys(keys).keys()],
+)
+def test_labels_come_in_any_ordered_collection(read, form):
+    got = read(np.eye(2), keys=form(["b", "a"]), ids=form([5, 3]), attributes={"n": form([2**53 + 1, None])})
+    assert (got.keys, got.ids, got.attributes) == (["b", "a"], [5, 3], {"n": [2**53 + 1, None]})
