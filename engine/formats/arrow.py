@@ -19,7 +19,6 @@ REFUSALS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, TypeError, ValueError,
 
 ARRAYS = (pa.Array, pa.ChunkedArray)
 _TIMES = re.compile("date32|timestamp")
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -28,7 +27,8 @@ def is_number(kind: pa.DataType) -> bool:
 
 def is_vector(kind: pa.DataType) -> bool:
     kind = getattr(kind, "storage_type", kind)
-    return isinstance(kind, _LISTS) and (is_number(kind.value_type) or pa.types.is_null(kind.value_type))
+    is_list = kind.num_fields == 1 and pa.types.is_list(stored_type(kind))
+    return is_list and (is_number(kind.value_type) or pa.types.is_null(kind.value_type))
 
 
 def contiguous(column: Any) -> pa.Array:
@@ -78,6 +78,8 @@ def arrow_column(values: Any, name: str) -> pa.Array:
         values = np.asanyarray(values)
         kind = widened(values.dtype)
         values = values.astype(kind if kind.isnative else kind.newbyteorder("="), copy=False)
+        if kind.kind in "US" and values.size:
+            values = values.astype(object)  # Arrow would cut text at a NUL.
         if values.ndim == 2 and values.shape[1]:
             return pa.FixedSizeListArray.from_arrays(arrow_column(values.reshape(-1), name), values.shape[1])
     return _converted(values, name)

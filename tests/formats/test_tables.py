@@ -301,3 +301,8 @@ def test_a_column_that_cannot_be_read_may_stay_unused(read):
 def test_labels_come_in_any_ordered_collection(read, form):
     got = read(np.eye(2), keys=form(["b", "a"]), ids=form([5, 3]), attributes={"n": form([2**53 + 1, None])})
     assert (got.keys, got.ids, got.attributes) == (["b", "a"], [5, 3], {"n": [2**53 + 1, None]})
+
+
+def test_numpy_text_keeps_its_nuls(read):
+    got = read(np.eye(2), keys=np.array(["\0=a", "b"]), attributes={"raw": np.array([b"a\0b", b"c"])})
+    assert (got.keys, got.attributes) == (["\0=a", "b"], {"raw": [b"a\0b", b"c"]})
