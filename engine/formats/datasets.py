@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from engine.attributes.types import stored_type
 from engine.errors import InvalidInputError
 from engine.formats.arrow import REFUSALS, contiguous, plain
+from engine.formats.chunk import CHUNK_BYTES
 from engine.formats.frames import Stream
 from engine.formats.parts import Batches, Table, Wanted, reading
 
@@ -112,6 +113,8 @@ class Parquet(Table):
                         else pa.repeat(self._partitions[name], len(piece))
                         for name in names
                     ]
+                if most_bytes < CHUNK_BYTES:  # Memory is short, and Arrow keeps what it has freed.
+                    pa.default_memory_pool().release_unused()
                 if start >= span.stop:
                     return
 
