@@ -112,11 +112,12 @@ class Intake:
         if chunk.keys is None and chunk.attributes is None:
             return old
         from engine.attributes.schema import decode, encode, widen
+        from engine.attributes.vacancy import reopened
 
         has_keys, known = old.has_keys or chunk.keys is not None, decode(old.schema)
-        schema = widen(
-            known, old.has_keys, has_keys, None if chunk.attributes is None else chunk.attributes.schema
-        )
+        given = None if chunk.attributes is None else chunk.attributes.schema
+        tables = (part.table for part in self._snapshot.parts)
+        schema = widen(reopened(known, given, tables) if given else known, old.has_keys, has_keys, given)
         if schema.equals(known, check_metadata=True):
             return old
         return replace(
