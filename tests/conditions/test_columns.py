@@ -84,7 +84,9 @@ def test_numbers_can_be_ordered_categories(writable, order, where):
     ("first", "later", "where"),
     [
         ([None], [2**53 + 1], "a = 9007199254740993"),
+        (np.array([np.nan]), [2**53 + 1], "a = 9007199254740993"),
         ([Decimal("1.5")], [Decimal("-12345.678")], "a = -12345.678"),
+        (np.array([np.nan], np.float32), ["east"], "a = 'east'"),
         ([Decimal("1.5")], [2**63 - 1], "a > 2"),
         ([[Decimal("1.5")]], [[Decimal("0.25")]], "0.25 in a"),
         ([{"b": Decimal("1.5")}], [{"b": Decimal("100")}], "a.b = 100"),
