@@ -11,21 +11,23 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from engine.arguments import one_of, parse_memory, switch, whole_number
+from engine.arguments import one_of, parse_memory, parse_size, switch, whole_number
 from engine.catalog import Snapshot, Store
 from engine.catalog.intake import open_additions
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import Chunk, Source
 from engine.formats.labels import as_ids
 from engine.info import Explanation, Info, describe, explanation
+from engine.pager.cache import Cache
+from engine.pager.report import TotalIO
 from engine.pairs import Pairs, cross_join, graph_pieces, self_join, whole_graph
+from engine.planning.radius import within
+from engine.planning.request import Request, checked_limit, checked_limits, nearest_request
 from engine.progress import OnProgress, reporting
 from engine.querying import Querier
 from engine.results import GraphResult, RadiusResult, SearchResult
-from engine.search.report import QueryIO, TotalIO
-from engine.search.request import Request, checked_limit, checked_limits, nearest_request
-from engine.search.state import COUNT, HITS, WITHIN
-from engine.search.strategies import STRATEGIES
+from engine.search.finding.strategies import STRATEGIES
+from engine.search.task import COUNT, HITS, WITHIN
 from engine.threads import thread_count
 
 if TYPE_CHECKING:
@@ -51,14 +53,18 @@ class Index:
         memory: int | str = "1GB",
         timeout: float = 10.0,
         on_damage: Callable[[str], None] | None = None,
+        cache: Cache | int | str | None = None,
     ) -> None:
-        self._arguments = (writable, memory, timeout)
+        if not isinstance(cache, Cache | None):
+            cache = Cache(parse_size(cache, "cache"))
+        self._arguments = (writable, memory, timeout, None, cache and cache.size)
         self._store = Store(
             path,
             writable=switch(writable, "writable"),
             memory=parse_memory(memory),
             timeout=timeout,
             on_damage=on_damage,
+            cache=cache,
         )
         self._memory = parse_memory(memory)
         self._on_damage = on_damage
@@ -148,7 +154,7 @@ class Index:
         querier = self._querier()
         rows, limits = self._rows_and_limits(querier, queries, radius)
         plan = querier.plan(Request(WITHIN, strategy=one_of(strategy, "strategy", STRATEGIES)), where, allow)
-        return querier.with_columns(RadiusResult(*plan.within(rows, limits, threads), querier.scale))
+        return querier.with_columns(RadiusResult(*within(plan, rows, limits, threads), querier.origin))
 
     def count_radius(
         self,
@@ -229,7 +235,7 @@ class Index:
         request = nearest_request(querier.snapshot.settings.metric, k, radius, strategy, max_pages, 0.0)
         plan = querier.plan(request if radius is None else replace(request, goal=WITHIN), where)
         counters, touched = plan.pages_touched(self._one_row(querier, query))
-        return explanation(querier.scale[1], plan.segments, touched, QueryIO(counters, *querier.scale))
+        return explanation(plan.segments, touched, querier.origin.io(counters))
 
     def get(self, ids: Any) -> np.ndarray:
         """The stored rows, bit for bit. An unknown id is an error."""
@@ -253,7 +259,7 @@ class Index:
         return self.snapshot.chunks(self._on_damage)
 
     def evict(self) -> None:
-        """Drop the index from the OS's cache, so that the next query reads from the device.
+        """Drop the index from the caches, so that the next query reads from the device.
 
         Pages that another handle or process has mapped stay cached.
         """

@@ -8,8 +8,8 @@ import numpy as np
 from engine.catalog import Snapshot
 from engine.display import html_table
 from engine.pager.geometry import page_size
-from engine.search.report import QueryIO
-from engine.search.state import CANDIDATES, DISTANCES, HITS, RUN_ROWS, SCAN_SURVIVORS
+from engine.pager.report import QueryIO
+from engine.search.task import CANDIDATES, DISTANCES, HITS, RUN_ROWS, SCAN_SURVIVORS
 from engine.segment import Segment
 from engine.sketch.model import SKETCHES
 
@@ -129,7 +129,8 @@ def _regions(segment: Segment) -> dict[str, range]:
     }
 
 
-def explanation(rows: int, segments: list[Segment], touched: list[np.ndarray], io: QueryIO) -> Explanation:
+def explanation(segments: list[Segment], touched: list[np.ndarray], io: QueryIO) -> Explanation:
+    rows = io.stored_rows
     pages = tuple(
         SegmentPages(_regions(segment), each) for segment, each in zip(segments, touched, strict=True)
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from engine import catalog
 from engine.index import Index
-from engine.search.audit import search_problems
+from engine.planning.audit import search_problems
 
 
 def open(
@@ -15,6 +15,7 @@ def open(
     memory: int | str = "1GB",
     timeout: float = 10.0,
     on_damage: Callable[[str], None] | None = None,
+    cache: int | str | None = None,
 ) -> Index:
     """Open an index. This costs the same at any size.
 
@@ -29,8 +30,10 @@ def open(
     on_damage
         For salvage through `Index.chunks`: whatever cannot be read is described to it and left out.
         Such a handle answers no query.
+    cache
+        Keep at most this many bytes of pages in the process. By default the system decides.
     """
-    return Index(path, writable, memory, timeout, on_damage)
+    return Index(path, writable, memory, timeout, on_damage, cache)
 
 
 def verify(path: str | os.PathLike[str]) -> catalog.Report:

@@ -9,11 +9,12 @@ from engine.catalog import Part, masks
 from engine.errors import InvalidInputError, ResultTooLargeError
 from engine.formats import GuessWarning
 from engine.formats.columns import Layout, Names, listing
+from engine.planning.plan import MOST_HITS, Plan, too_large
+from engine.planning.radius import within
+from engine.planning.request import Request
 from engine.querying import Querier
 from engine.results import GraphResult
-from engine.search.plan import MOST_HITS, Plan, too_large
-from engine.search.request import Request
-from engine.search.state import COUNTERS, HITS, NEAREST, WITHIN
+from engine.search.task import COUNTERS, HITS, NEAREST, WITHIN
 
 Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -52,7 +53,8 @@ def _pairs(
             at = slice(start, start + batch)
             count = len(ids[at])
             try:
-                distances, others, counters = plan.within(
+                distances, others, counters = within(
+                    plan,
                     vectors[at],
                     np.full(count, radius),
                     threads,
@@ -133,7 +135,7 @@ def graph_pieces(querier: Querier, k: int, threads: int | None) -> Iterator[Grap
                 is_dropped[:, -1] |= ~is_dropped.any(axis=1)
                 counters[:, HITS] -= 1
                 kept = (each[~is_dropped].reshape(-1, k) for each in (distances, found))
-                piece = GraphResult(next(kept), next(kept), counters, querier.scale)
+                piece = GraphResult(next(kept), next(kept), counters, querier.origin)
                 piece.query_ids = own
                 yield piece
 
@@ -151,6 +153,6 @@ def whole_graph(querier: Querier, k: int, threads: int | None) -> GraphResult:
     order = np.argsort(query_ids)
     distances = distances.take(order, axis=0)
     ids = ids.take(order, axis=0)
-    graph = GraphResult(distances, ids, counters.take(order, axis=0), querier.scale)
+    graph = GraphResult(distances, ids, counters.take(order, axis=0), querier.origin)
     graph.query_ids = query_ids[order]
     return querier.with_columns(graph)

@@ -11,25 +11,26 @@ from engine.catalog import Snapshot
 from engine.errors import InvalidInputError
 from engine.formats import read_queries
 from engine.metrics import check_rows
-from engine.results import RadiusResult, SearchResult
-from engine.search.plan import QUERY_TYPES, Plan
-from engine.search.report import TotalIO
-from engine.search.request import Request, nearest_request
-from engine.search.state import (
+from engine.pager.report import TotalIO
+from engine.planning.plan import QUERY_TYPES, Plan
+from engine.planning.request import Request, nearest_request
+from engine.planning.tasks import Searched, least_pages
+from engine.planning.workspace import Workspaces
+from engine.results import Origin, RadiusResult, SearchResult
+from engine.search.task import (
     HITS,
     NEAREST,
-    NO_PAGE_LIMIT,
     UNPROVEN,
     UnusableQueryError,
 )
-from engine.search.tasks import Searched
-from engine.search.workspace import Workspaces
 from engine.sketch.model import FEW_DIMENSIONS
 
 Result = TypeVar("Result", bound=SearchResult | RadiusResult)
 
 _PLANS_KEPT = 16
+# In a larger batch, a bad last row would be found only after much work.
 _MOST_UNCHECKED = 2048
+# `nearest` asks for this many hits at first, and for no more than this at once.
 _FIRST_NEAREST, _MOST_NEAREST = 32, 1 << 15
 # Widening a float16 assumes that it is finite.
 _SELF_CHECKING_TYPES = QUERY_TYPES.keys() - {np.dtype("float16")}
@@ -42,7 +43,7 @@ class Querier:
         self.snapshot, self.io = snapshot, io
         self._settings = settings = snapshot.settings
         io.stored_rows = sum(part.segment.rows for part in snapshot.parts)
-        self.scale = (settings.block_size, io.stored_rows)
+        self.origin = Origin(settings.block_size, io.stored_rows, settings.metric)
         self._has_columns = snapshot.has_keys or bool(snapshot.attribute_names)
         self._unchecked_types = {np.dtype("uint8")} if settings.metric == "hamming" else _SELF_CHECKING_TYPES
         self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
@@ -51,7 +52,12 @@ class Querier:
 
     def checked(self, queries: Any) -> np.ndarray:
         """Any form of queries as a usable (m, d) array."""
-        rows = read_queries(queries, dimensions=self._settings.dimensions, layout=self.snapshot.layout)
+        rows = read_queries(
+            queries,
+            dimensions=self._settings.dimensions,
+            layout=self.snapshot.layout,
+            metric=self._settings.metric,
+        )
         check_rows(rows, self._settings.metric)
         return rows
 
@@ -62,13 +68,13 @@ class Querier:
         if key is not None and (known := self._plans.get(key)) is not None:
             return known
         selection = self.snapshot.select(where, allow)
-        if request.max_pages < NO_PAGE_LIMIT:
+        if request.has_budget:
             request = self._less_other_pages(request, selection.pages)
         counts = [0] * len(selection.counts)
         counts[parts or slice(None)] = selection.counts[parts or slice(None)]
         segments = (part.segment for part in self.snapshot.parts)
         searched = list(map(Searched, segments, selection.masks, counts))
-        return self._remember(key, Plan(request, searched, self.io.totals, self._workspaces, selection.pages))
+        return self._remember(key, Plan(request, searched, self.io, self._workspaces, selection.take_reads()))
 
     def _remember(self, key: Any, plan: Plan) -> Plan:
         if key is not None:
@@ -81,8 +87,7 @@ class Querier:
         """Set aside the pages that the hits' keys and attributes may need."""
         if filter_pages > request.max_pages:
             raise InvalidInputError(
-                f"max_pages is {request.max_pages}, "
-                f"but the condition alone reads {filter_pages} pages of attributes"
+                f"max_pages is {request.max_pages}, but the filter alone reads {filter_pages} pages"
             )
         # At most half of what is left, or the search would have nothing to find the hits with.
         half = (request.max_pages - filter_pages) // 2
@@ -90,6 +95,14 @@ class Querier:
         hits = max(bisect.bisect_right(range(1, most + 1), half, key=self.snapshot.details_pages), 1)
         pages = max(request.max_pages - self.snapshot.details_pages(hits), filter_pages)
         return replace(request, max_pages=pages, most_hits=hits if hits < most else 0)
+
+    def least_pages(self, k: int, where: str | None, allow: Any) -> tuple[int, int]:
+        """The filter's pages; and a budget with which a query reaches a row, if there is one segment."""
+        search = least_pages(self.snapshot.parts[0].segment, k) if self.snapshot.rows else 0
+        # The hits' keys and attributes may take as much again.
+        details = min(self.snapshot.details_pages(k), max(search, self.snapshot.details_pages(1)))
+        filter_pages = self.snapshot.select(where, allow).pages
+        return filter_pages, filter_pages + search + details
 
     def search(self, queries: Any, options: tuple[Any, ...], allow: Any, threads: int | None) -> SearchResult:
         """`options` is (type of k, where, k, max_distance, strategy, max_pages, eps), unchecked."""
@@ -115,7 +128,7 @@ class Querier:
         except UnusableQueryError:
             self.checked(queries)  # names the value
             raise
-        result = SearchResult(distances, ids, counters, self.scale)
+        result = SearchResult(distances, ids, counters, self.origin)
         if not self._has_columns:
             return result
         if plan.request.most_hits:
@@ -149,5 +162,5 @@ class Querier:
             offsets = result.offsets if ids.ndim == 1 else np.arange(0, ids.size + 1, ids.shape[1])
             details = self.snapshot.details(ids, offsets)
             result.attach_columns(details, self.snapshot.has_keys)
-            self.io.add(result.counters, details.blocks, details.distinct_blocks)
+            self.io.add_reads(result.counters, details.counters)
         return result

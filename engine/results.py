@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from engine.search.report import QueryIO
-from engine.search.state import HITS, UNPROVEN
+from engine.pager.report import QueryIO
+from engine.search.task import HITS, UNPROVEN
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -16,16 +16,25 @@ if TYPE_CHECKING:
 _ROWS_SHOWN = 10
 
 
+class Origin(NamedTuple):
+    """What a result has to know of its index."""
+
+    block_size: int
+    stored_rows: int
+    metric: str
+
+    def io(self, counters: np.ndarray) -> QueryIO:
+        return QueryIO(counters, self.block_size, self.stored_rows)
+
+
 class _Result:
     """Hits, with the counters of the queries that found them."""
 
-    __slots__ = ("_columns", "_scale", "counters", "distances", "has_keys", "ids")
+    __slots__ = ("_columns", "_origin", "counters", "distances", "has_keys", "ids")
 
-    def __init__(
-        self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray, scale: tuple[int, int]
-    ) -> None:
+    def __init__(self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray, origin: Origin) -> None:
         self.distances, self.ids, self.counters = distances, ids, counters
-        self._scale = scale
+        self._origin = origin
         self._columns: pa.Table | Callable[[], pa.Table] | None = None
         self.has_keys = False
 
@@ -58,7 +67,7 @@ class _Result:
 
     @property
     def io(self) -> QueryIO:
-        return QueryIO(self.counters, *self._scale)
+        return self._origin.io(self.counters)
 
     @property
     def keys(self) -> np.ndarray | None:
@@ -94,18 +103,22 @@ class _Result:
                 while name in columns:
                     name += "_"
                 columns[name] = column
-        return pa.Table.from_arrays(list(columns.values()), list(columns))
+        return pa.Table.from_arrays(
+            list(columns.values()), list(columns), metadata={"metric": self._origin.metric}
+        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.counters):,} queries, {self.counts.sum():,} hits, {self.io})"
 
     def _repr_html_(self) -> str:
-        from engine.display import html_table
+        from engine.display import html_table, python_values
 
         table = self.to_arrow()
         rows = [
             list(row)
-            for row in zip(*(each.to_pylist() for each in table.slice(0, _ROWS_SHOWN).columns), strict=True)
+            for row in zip(
+                *(python_values(each) for each in table.slice(0, _ROWS_SHOWN).columns), strict=True
+            )
         ]
         return html_table(repr(self), table.column_names, rows, more=table.num_rows - len(rows))
 
@@ -146,10 +159,8 @@ class RadiusResult(_Result):
 
     __slots__ = ("_offsets",)
 
-    def __init__(
-        self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray, scale: tuple[int, int]
-    ) -> None:
-        super().__init__(distances, ids, counters, scale)
+    def __init__(self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray, origin: Origin) -> None:
+        super().__init__(distances, ids, counters, origin)
         self._offsets = np.zeros(len(counters) + 1, np.int64)
         np.cumsum(self.counts, out=self._offsets[1:])
 

@@ -31,7 +31,7 @@ from engine.formats import open_source
 from engine.index import Index
 from engine.kernels.distances import EARTH_DIAMETER
 from engine.pager.geometry import choose_block_size
-from engine.search.request import checked_limits
+from engine.planning.request import checked_limits
 from engine.segment import BuildOptions
 from engine.settings import STORED_TYPES, Settings
 from engine.system import files

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import engine
-from engine.search import plan
+from engine.planning import plan, radius
 
 ROWS = np.arange(1.0, 13).reshape(4, 3)
 
@@ -139,6 +139,28 @@ def test_a_result_too_large_for_memory(build, monkeypatch):
     with pytest.raises(engine.ResultTooLargeError, match=r"9,000,000 hits.*count_radius"):
         index.search_radius(rows, np.inf)
     assert len(index.search_radius(rows, 1).ids) == 8998
+
+
+@pytest.mark.parametrize("columns", [2, 40])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_radius_result_far_too_large_is_refused_from_a_sample(build, monkeypatch, rng, columns, threads):
+    """Counting these four billion hits would take minutes."""
+    rows = rng.normal(size=(20_000, columns))
+    monkeypatch.setattr(plan, "MOST_HITS", 10**8)
+    with pytest.raises(engine.ResultTooLargeError, match="about 4,000,000,000 hits"):
+        build(rows).search_radius(np.tile(rows, (10, 1)), np.inf, threads=threads)
+
+
+@pytest.mark.parametrize("heavy", [slice(0, 30), slice(1500, 1530), slice(2970, 3000)])
+def test_a_radius_result_that_fits_is_not_refused_for_some_heavy_queries(build, monkeypatch, heavy):
+    rows, radii = np.arange(3000.0)[:, None], np.zeros(3000)
+    radii[heavy] = np.inf
+    monkeypatch.setattr(plan, "MOST_HITS", 100_000)
+    monkeypatch.setattr(radius, "_HITS_BEFORE_ESTIMATING", 10_000)
+    index = build(rows)
+    hits = index.search_radius(rows, radii, threads=2)
+    assert hits.counts.tolist() == np.where(radii > 0, 3000, 1).tolist()
+    assert (index.io.queries, index.io.pages) == (3000, hits.io.pages.sum())
 
 
 def test_paths(tmp_path, index):

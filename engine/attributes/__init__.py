@@ -1,8 +1,7 @@
 """Keys and attributes: the columns stored beside a segment's rows, and conditions on them.
 
-    blocks.py     an immutable file of checksummed blocks
     sorting.py    sorts pairs of integers on disk
-    kernels.py    compiled loops
+    kernels.py    gathers spans of bytes
     lookup.py     a static B-tree from an id, or a key's hash, to a record
     excerpts.py   copies rows out of a table file, and counts their blocks
     buffers.py    Arrow arrays to and from plain bytes
@@ -15,5 +14,5 @@
     vacancy.py    finds columns of floats that have held no value
     gather.py     collects the columns of given ids from several tables
 
-All but the first five import pyarrow, so the catalog imports them on first use.
+All but the first four import pyarrow, so the catalog imports them on first use.
 """

@@ -7,29 +7,23 @@ arrays: those wait until somebody asks for the columns.
 import numpy as np
 
 from engine.arrays import ByteArray, IntArray
-from engine.attributes.blocks import BlockFile
-from engine.attributes.kernels import entry_not_below, require_gatherable
-from engine.attributes.lookup import LookupShape
-from engine.attributes.sorting import PAIR_BYTES
+from engine.attributes.kernels import require_gatherable
+from engine.attributes.lookup import find_record
 from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.scalars import quotient
-from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, copy, part, prefetch
+from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, part
 from engine.kernels.structs import Struct
-from engine.pager.counter import PageSet, empty, empty_into
-from engine.pager.mapping import empty_page_set
-from engine.pager.reading import (
-    DamagedPageError,
-    PageFile,
-    announce,
-    pages_under,
-    read_page,
-    read_pages,
-    refuse,
-)
+from engine.pager.ahead import announce, prefetch_bytes
+from engine.pager.blocks import BlockFile
+from engine.pager.counter import IO_COUNTERS, close_tally
+from engine.pager.file import Reader, begin_reading
+from engine.pager.reading import copy_out, read_page
+from engine.pager.state import PageFile, pages_under, refuse
 
 TAKEN = -2
 """Replaces a wanted id once its row has been found."""
 
+# Room for this much is made without first counting how much is needed.
 _MOST_SPARE_BYTES = 1 << 20
 
 
@@ -39,61 +33,30 @@ class Layout(Struct):
     rows: int
     record_bytes: int
     first_id: int
-    root: int
-    height: int
-    """Of the look-up by id. If 0, the ids count up from `first_id`."""
+    by_id: Longs
+    """The shape of the look-up. If it is empty, the ids count up from `first_id`."""
     heap_start: int
     heap_bytes: int
     spans: Longs
     """For each heap column to copy, where in a record its start lies. Its length follows."""
 
 
-class _Copier(Struct):
-    """One thread's working memory."""
-
-    file: PageFile
-    layout: Layout
-    of_query: PageSet
-    of_call: PageSet
-    copied: int
-    distinct_blocks: int
-
-
 @inline
-def _row_of(copier: _Copier, row_id: int) -> int:
+def _row_of(reader: Reader, layout: Layout, row_id: int) -> int:
     """Or a negative number, if the table lacks this id."""
-    file, layout = copier.file, copier.layout
-    if not layout.height:
-        return row_id - layout.first_id if row_id - layout.first_id < layout.rows else -1
-    entries, fanout = as_longs(file.data), quotient(file.block_size, PAIR_BYTES)
-    target, found = layout.root, -1
-    for level in range(layout.height):
-        block = target
-        read_page(file, copier.of_query, block)
-        entry = entry_not_below(entries, fanout, block, row_id)
-        found, target = entries[2 * entry], entries[2 * entry + 1]
-        if target < 0:
-            return -1
-        if target >= (block if level + 1 < layout.height else layout.rows):
-            refuse(file, block)
-    return target if found == row_id else -1
+    if row_id < 0:
+        return -1
+    if len(layout.by_id):
+        return find_record(reader, layout.by_id, row_id, 0)
+    return row_id - layout.first_id if row_id - layout.first_id < layout.rows else -1
 
 
 @inline
 def _expect(file: PageFile, start: int, size: int) -> None:
-    prefetch(file.data, start)
-    if file.newly_checked:
+    prefetch_bytes(file, start, 1)
+    if file.fetched and size:
         first, last = pages_under(file, start, size)
         announce(file, first, last)
-
-
-@inline
-def _read(copier: _Copier, start: int, size: int) -> Bytes:
-    file = copier.file
-    if size:
-        first, last = pages_under(file, start, size)
-        read_pages(file, copier.of_query, first, last)
-    return part(file.data, start, size)
 
 
 @inline
@@ -103,50 +66,104 @@ def _span(layout: Layout, records: Bytes, record: int, column: int) -> tuple[Lon
     return as_longs(part(records, at, 8)), as_ints(part(records, at + 8, 4))[0]
 
 
+@inline
+def _copy_record(reader: Reader, layout: Layout, row: int, out: Bytes) -> int:
+    """Returns the bytes that it has in the heap, which are then on their way."""
+    file, heap_bytes = reader.file, 0
+    copy_out(file, reader.tally, reader.cursor, row * layout.record_bytes, out)
+    for column in range(len(layout.spans)):
+        start, length = _span(layout, out, 0, column)
+        if not (length >= 0 and 0 <= start[0] <= layout.heap_bytes - length):
+            refuse(file, quotient(row * layout.record_bytes, file.block_size))
+            return 0
+        _expect(file, layout.heap_start + start[0], length)
+        heap_bytes += length
+    return heap_bytes
+
+
+@inline
+def _count_for(reader: Reader, counters: Longs, query: int) -> None:
+    """End the last query's count, and begin this one's. -1 begins none."""
+    close_tally(reader.tally, part(counters, 0, 0))
+    reader.tally.counters = (
+        part(counters, query * IO_COUNTERS, IO_COUNTERS) if query >= 0 else reader.counters
+    )
+
+
 @EntryPoint
 def _copy_records(
-    copier: _Copier, wanted: Longs, offsets: Longs, places: Longs, records: Bytes, blocks: Longs
+    reader: Reader,
+    layout: Layout,
+    wanted: Longs,
+    offsets: Longs,
+    counters: Longs,
+    places: Longs,
+    records: Bytes,
 ) -> int:
-    """Returns the bytes that the records have in the heap, whose blocks are then checked too."""
-    file, layout, size, heap_bytes, copied = copier.file, copier.layout, copier.layout.record_bytes, 0, 0
-    file.newly_checked = copier.distinct_blocks = 0
-    empty(copier.of_call)
-    for query in range(len(blocks)):
+    """Returns the bytes that they have in the heap. The last of `places` is set to their number."""
+    file, size, heap_bytes, copied = begin_reading(reader, False), layout.record_bytes, 0, 0
+    for query in range(len(offsets) - 1):
+        _count_for(reader, counters, query)
         first = copied
         for place in range(offsets[query], offsets[query + 1]):
-            row = _row_of(copier, wanted[place]) if wanted[place] >= 0 else -1
+            row = _row_of(reader, layout, wanted[place])
             if row >= 0:
                 _expect(file, row * size, size)
                 places[copied], wanted[place] = place, row
                 copied += 1
         for record in range(first, copied):
             row, wanted[places[record]] = wanted[places[record]], TAKEN
-            copy(_read(copier, row * size, size), part(records, record * size, size))
-            for column in range(len(layout.spans)):
-                start, length = _span(layout, records, record, column)
-                if not (length >= 0 and 0 <= start[0] <= layout.heap_bytes - length):
-                    refuse(file, quotient(row * size, file.block_size))
-                _expect(file, layout.heap_start + start[0], length)
-        for record in range(first, copied):
-            for column in range(len(layout.spans)):
-                start, length = _span(layout, records, record, column)
-                heap_bytes += len(_read(copier, layout.heap_start + start[0], length))
-        blocks[query] += copier.of_query.size
-        copier.distinct_blocks += empty_into(copier.of_query, copier.of_call)
-    copier.copied = copied
+            heap_bytes += _copy_record(reader, layout, row, part(records, record * size, size))
+    _count_for(reader, counters, -1)
+    places[len(places) - 1] = copied
     return heap_bytes
 
 
 @EntryPoint
-def _copy_heap(copier: _Copier, records: Bytes, heap: Bytes) -> None:
+def _copy_heap(
+    reader: Reader,
+    layout: Layout,
+    offsets: Longs,
+    counters: Longs,
+    places: Longs,
+    records: Bytes,
+    heap: Bytes,
+) -> None:
     """Give the copied records a heap of their own."""
-    layout, filled = copier.layout, 0
-    for record in range(copier.copied):
-        for column in range(len(layout.spans)):
-            start, length = _span(layout, records, record, column)
-            copy(part(copier.file.data, layout.heap_start + start[0], length), part(heap, filled, length))
-            start[0] = filled
-            filled += length
+    file, filled, record = begin_reading(reader, False), 0, 0
+    for query in range(len(offsets) - 1):
+        _count_for(reader, counters, query)
+        while record < len(places) and places[record] < offsets[query + 1]:
+            for column in range(len(layout.spans)):
+                start, length = _span(layout, records, record, column)
+                copy_out(
+                    file,
+                    reader.tally,
+                    reader.cursor,
+                    layout.heap_start + start[0],
+                    part(heap, filled, length),
+                )
+                start[0], filled = filled, filled + length
+            record += 1
+    _count_for(reader, counters, -1)
+
+
+@EntryPoint
+def _weigh(reader: Reader, layout: Layout, ids: Longs, record: Bytes, weights: Longs) -> None:
+    file = begin_reading(reader, True)
+    for index in range(len(ids)):
+        file.failed_page, weights[index] = -1, -1
+        row = _row_of(reader, layout, ids[index])
+        if row < 0 or file.failed_page >= 0:
+            continue
+        weight = layout.record_bytes + _copy_record(reader, layout, row, record)
+        for column in range(len(layout.spans) if file.failed_page < 0 else 0):
+            start, length = _span(layout, record, 0, column)
+            first, last = pages_under(file, layout.heap_start + start[0], length)
+            for page in range(first, last + 1 if length else first):
+                read_page(file, reader.tally, reader.cursor, page)
+        if file.failed_page < 0:
+            weights[index] = weight
 
 
 class Excerpts:
@@ -155,41 +172,34 @@ class Excerpts:
     def __init__(self, file: BlockFile, record_bytes: int, spans: list[int], by_id: bool) -> None:
         """Unless `by_id`, rows are asked for by their numbers."""
         about = file.description
-        self._file, self._record_bytes, self._columns = file, record_bytes, len(spans)
-        self._idle: list[_Copier] = []
+        self._pages, self._record_bytes, self._columns = file.pages, record_bytes, len(spans)
         self._layout = Layout(
             rows=about["rows"],
             record_bytes=record_bytes,
+            first_id=(about["first_id"] or 0) if by_id else 0,
+            by_id=np.array(about["by_id"] or [] if by_id else [], np.int64),
             heap_start=about["heap_block"] * file.block_size,
             heap_bytes=about["heap_bytes"],
             spans=np.array(spans, np.int64),
         )
-        if by_id and about["by_id"]:
-            lookup = LookupShape(*about["by_id"])
-            self._layout.assign(root=lookup.root, height=lookup.height)
-        elif by_id:
-            self._layout.first_id = about["first_id"]
 
     def take(
-        self, wanted: IntArray, offsets: IntArray, blocks: IntArray
-    ) -> tuple[IntArray, ByteArray, ByteArray, int]:
-        """As `Table.take`. Returns the places found, their records, their heap, and the distinct blocks."""
-        try:
-            copier = self._idle.pop()
-        except IndexError:
-            sets = {name: empty_page_set(self._file.blocks) for name in ("of_query", "of_call")}
-            copier = _Copier(file=self._file.pages.view, layout=self._layout, **sets)
-        room = len(wanted)
+        self, wanted: IntArray, offsets: IntArray, counters: IntArray
+    ) -> tuple[IntArray, ByteArray, ByteArray]:
+        """As `Table.take`. Returns the places found, their records, and their heap."""
+        room, layout = len(wanted), self._layout
         if room * self._record_bytes > _MOST_SPARE_BYTES:  # nearly all may be padding
             room = int(np.count_nonzero(wanted >= 0))
-        places, records = np.empty(room, np.int64), np.empty(room * self._record_bytes, np.uint8)
-        try:
-            heap_bytes = _copy_records.compiled(copier, wanted, offsets, places, records, blocks)
-        except DamagedPageError:
-            raise self._file.pages.damage(copier.file.damaged_page) from None
+        places, records = np.empty(room + 1, np.int64), np.empty(room * self._record_bytes, np.uint8)
+        heap_bytes = self._pages.call(_copy_records, layout, wanted, offsets, counters, places, records)
         require_gatherable(heap_bytes, self._columns)
-        heap, copied, distinct = np.empty(heap_bytes, np.uint8), copier.copied, copier.distinct_blocks
+        places, heap = places[: places[-1]], np.empty(heap_bytes, np.uint8)
         if self._columns:
-            _copy_heap.compiled(copier, records, heap)
-        self._idle.append(copier)
-        return places[:copied], records[: copied * self._record_bytes], heap, distinct
+            self._pages.call(_copy_heap, layout, offsets, counters, places, records, heap)
+        return places, records[: len(places) * self._record_bytes], heap
+
+    def weights(self, ids: IntArray) -> IntArray:
+        """The bytes that each id's columns take, or -1 where they are absent or lie in a damaged block."""
+        weights, record = np.empty(len(ids), np.int64), np.empty(self._record_bytes, np.uint8)
+        self._pages.call(_weigh, self._layout, np.ascontiguousarray(ids), record, weights)
+        return weights

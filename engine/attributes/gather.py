@@ -10,6 +10,7 @@ from engine.arrays import IntArray
 from engine.attributes.buffers import arrow_integers
 from engine.attributes.schema import concatenate, conform
 from engine.attributes.table import Excerpt, Table
+from engine.pager.counter import IO_COUNTERS
 
 
 class Gathered:
@@ -19,7 +20,7 @@ class Gathered:
     need not be consulted. Query i has `ids[offsets[i]:offsets[i + 1]]`, where -1 is padding.
     """
 
-    __slots__ = ("_excerpts", "_left", "_schema", "blocks", "distinct_blocks")
+    __slots__ = ("_excerpts", "_left", "_schema", "counters")
 
     def __init__(
         self, tables: Sequence[Table], schema: pa.Schema, ids: IntArray, offsets: IntArray | None = None
@@ -27,13 +28,11 @@ class Gathered:
         offsets = np.array([0, ids.size]) if offsets is None else offsets
         self._schema, self._left = schema, ids.flatten()
         self._excerpts: list[Excerpt] = []
-        self.blocks = np.zeros(len(offsets) - 1, np.int64)
-        """How many each query needed."""
-        self.distinct_blocks = found = 0
+        self.counters, found = np.zeros((len(offsets) - 1, IO_COUNTERS), np.int64), 0
+        """What each query read."""
         for table in tables:
             if found < ids.size:
-                excerpt = table.take(self._left, offsets, self.blocks)
-                self.distinct_blocks += excerpt.distinct_blocks
+                excerpt = table.take(self._left, offsets, self.counters)
                 found += len(excerpt.places)
                 if len(excerpt.places):
                     self._excerpts.append(excerpt)

@@ -1,68 +1,16 @@
-"""The three loops that NumPy cannot do quickly."""
+"""Gathering spans of bytes that are in memory, which NumPy cannot do quickly."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.arrays import ByteArray, IntArray
 from engine.errors import ResultTooLargeError
-from engine.kernels.compiler import EntryPoint, inline
-from engine.kernels.scalars import greater, lesser, quotient
+from engine.kernels.compiler import EntryPoint
+from engine.kernels.scalars import greater, lesser
 from engine.kernels.spans import Bytes, Ints, Longs, copy, part
 
 # Arrow's string arrays have 32-bit offsets.
 MAX_GATHERED = (1 << 31) - 1
-
-
-def descend(
-    entries: IntArray, fanout: int, root: int, height: int, values: IntArray
-) -> tuple[IntArray, IntArray]:
-    """For each value, the first leaf entry not below it, and the blocks on the way there."""
-    found, trail = np.empty(len(values), np.int64), np.empty((len(values), height), np.int64)
-    _descend(entries, fanout, root, height, np.ascontiguousarray(values, np.int64), found, trail)
-    return found, trail
-
-
-@inline
-def entry_not_below(entries: Longs, fanout: int, block: int, value: int) -> int:
-    """The first such entry of a look-up's block, or else its last."""
-    low, high = block * fanout, (block + 1) * fanout - 1
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if entries[2 * middle] < value else (low, middle)
-    return low
-
-
-@EntryPoint
-def _descend(
-    entries: Longs, fanout: int, root: int, height: int, values: Longs, found: Longs, trail: Longs
-) -> None:
-    for number in range(len(values)):
-        block = root
-        for level in range(height):
-            trail[number * height + level] = block
-            low = found[number] = entry_not_below(entries, fanout, block, values[number])
-            # The block is not verified yet, and a child lies before its parent.
-            block = lesser(greater(entries[2 * low + 1], 0), block)
-
-
-def blocks_under(starts: IntArray, lengths: IntArray, block_size: int) -> tuple[IntArray, IntArray]:
-    """Every block under some spans of a file: the number of the span, and the block."""
-    owners, blocks = np.empty((2, 2 * len(starts) + int(lengths.sum()) // block_size), np.int64)
-    count = _blocks_under(starts, lengths, block_size, owners, blocks)
-    return owners[:count], blocks[:count]
-
-
-@EntryPoint
-def _blocks_under(starts: Longs, lengths: Longs, block_size: int, owners: Longs, blocks: Longs) -> int:
-    count = 0
-    for number in range(len(starts)):
-        if lengths[number] > 0:
-            last = quotient(starts[number] + lengths[number] - 1, block_size)
-            for block in range(quotient(starts[number], block_size), last + 1):
-                owners[count] = number
-                blocks[count] = block
-                count += 1
-    return count
 
 
 def require_gatherable(size: int, columns: int) -> None:

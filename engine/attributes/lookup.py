@@ -11,12 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.arrays import IntArray
-from engine.attributes.blocks import BlockFile, BlockFileWriter
-from engine.attributes.kernels import descend
-from engine.attributes.sorting import PAIR_BYTES
+from engine.kernels.compiler import EntryPoint, inline
+from engine.kernels.scalars import quotient
+from engine.kernels.spans import Longs, as_longs
+from engine.pager.blocks import BlockFileWriter
+from engine.pager.file import PagedFile, Reader, begin_reading
+from engine.pager.reading import read_page
+from engine.pager.state import refuse
 
+PAIR_BYTES = 16
 FILLER = (np.iinfo(np.int64).max, -1)
-SCAN_ENTRIES = 1 << 18
+_ENTRIES_AT_ONCE = 1 << 18
 
 
 class LookupShape(NamedTuple):
@@ -65,45 +70,67 @@ def _write_level(writer: BlockFileWriter, chunks: Iterable[IntArray]) -> tuple[I
     return np.column_stack([np.concatenate(greatest), np.arange(first_block, writer.blocks)]), count
 
 
+@inline
+def _block(reader: Reader, block: int) -> Longs:
+    return as_longs(read_page(reader.file, reader.tally, reader.cursor, block))
+
+
+@inline
+def find_record(reader: Reader, tree: Longs, value: int, skipped: int) -> int:
+    """The record of a value, after `skipped` others with the same value. Negative if there is none.
+
+    `tree` is a LookupShape.
+    """
+    first_leaf, root, height, rows = tree[0], tree[1], tree[2], tree[3]
+    fanout, block = quotient(reader.file.block_size, PAIR_BYTES), root
+    for level in range(height - 1, -1, -1):
+        entries, low, high = _block(reader, block), 0, fanout - 1
+        while low < high:
+            middle = (low + high) >> 1
+            low, high = (middle + 1, high) if entries[2 * middle] < value else (low, middle)
+        if not level and skipped:
+            block, low = block + quotient(low + skipped, fanout), (low + skipped) % fanout
+            if (block - first_leaf) * fanout + low >= rows:
+                return -1
+            entries = _block(reader, block)
+        found, target = entries[2 * low], entries[2 * low + 1]
+        if target < 0 or (not level and (found != value)):
+            return -1
+        if target >= (block if level else rows):  # a child lies before its parent
+            refuse(reader.file, block)
+            return -1
+        block = target
+    return block
+
+
+@EntryPoint
+def _find_records(reader: Reader, tree: Longs, values: Longs, skipped: int, out: Longs) -> None:
+    begin_reading(reader, False)
+    for index in range(len(values)):
+        out[index] = find_record(reader, tree, values[index], skipped)
+
+
 class Lookup:
     """Reads a tree. Safe to share among threads."""
 
-    def __init__(self, file: BlockFile, shape: LookupShape) -> None:
-        self.shape = shape
-        self._file = file
-        self._fanout = file.block_size // PAIR_BYTES
-        self._entries = file.data[: (shape.root + 1) * file.block_size].view(np.int64).reshape(-1, 2)
-        self._first = shape.first_leaf * self._fanout
-        self._stop = self._first + shape.entries
+    def __init__(self, pages: PagedFile, shape: LookupShape) -> None:
+        self._pages, self._shape, self._tree = pages, shape, np.array(shape)
 
-    def probe(self, values: IntArray) -> tuple[IntArray, IntArray]:
-        """Each value's first record, or -1, and the (n, height) blocks read. The caller verifies them."""
-        entries, trail = self._descend(values)
-        pairs = self._entries.take(entries, axis=0)
-        return np.where(pairs[:, 0] == values, pairs[:, 1], -1), trail
-
-    def matches(self, values: IntArray) -> Iterator[tuple[IntArray, IntArray]]:
-        """Every match, as places in `values` and their records. A value that repeats takes more rounds."""
-        entries, trail = self._descend(values)
-        self._file.require(trail)
-        places = (self._entries[entries, 0] == values).nonzero()[0]
-        while len(places):
-            places = places[entries[places] < self._stop]
-            self._file.require(entries[places] // self._fanout)
-            places = places[self._entries[entries[places], 0] == values[places]]
-            if len(places):
-                yield places, self._entries[entries[places], 1]
-            entries += 1
+    def records_of(self, values: IntArray, skipped: int = 0) -> IntArray:
+        """As `find_record`, for each value."""
+        records = np.empty(len(values), np.int64)
+        self._pages.call(_find_records, self._tree, np.ascontiguousarray(values), skipped, records)
+        return records
 
     def repeated(self) -> Iterator[IntArray]:
         """The records whose value equals the one before it in the tree."""
-        for start in range(self._first, self._stop, SCAN_ENTRIES):
-            stop = min(start + SCAN_ENTRIES + 1, self._stop)
-            self._file.require(np.arange(start // self._fanout, (stop - 1) // self._fanout + 1))
-            pairs = self._entries[start:stop]
-            records = pairs[1:, 1][pairs[1:, 0] == pairs[:-1, 0]]
-            if len(records):
+        origin, entries = self._shape.first_leaf * self._pages.block_size, self._shape.entries
+        for start in range(0, entries, _ENTRIES_AT_ONCE):
+            count = min(_ENTRIES_AT_ONCE + 1, entries - start)
+            pairs = (
+                self._pages.read(origin + start * PAIR_BYTES, count * PAIR_BYTES)
+                .view(np.int64)
+                .reshape(-1, 2)
+            )
+            if len(records := pairs[1:, 1][pairs[1:, 0] == pairs[:-1, 0]]):
                 yield records
-
-    def _descend(self, values: IntArray) -> tuple[IntArray, IntArray]:
-        return descend(self._entries, self._fanout, self.shape.root, self.shape.height, values)

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from hashlib import blake2b
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from engine.arrays import IntArray
-from engine.attributes.blocks import BlockFile
+from engine.arrays import ByteArray, IntArray
 from engine.attributes.buffers import arrow_integers, string_bytes
 from engine.attributes.excerpts import TAKEN, Excerpts
-from engine.attributes.kernels import blocks_under
 from engine.attributes.lookup import Lookup, LookupShape, places_in
 from engine.attributes.records import RecordFormat, Records
 from engine.attributes.schema import decode
+from engine.pager.blocks import BlockFile
+from engine.pager.counter import IO_COUNTERS
+from engine.pager.file import Reader, Reads
 
 SCAN_BYTES = 8 << 20
 
@@ -30,7 +30,6 @@ class Excerpt(NamedTuple):
     """Among the wanted ids, ascending."""
     decode: Callable[[], pa.RecordBatch]
     """Gives their columns, without reading any file."""
-    distinct_blocks: int = 0
 
 
 def hash_keys(keys: pa.Array) -> IntArray:
@@ -51,17 +50,19 @@ class Table(Protocol):
     row_blocks: int
     """The most blocks that one row's columns cover."""
 
-    def take(self, wanted: IntArray, offsets: IntArray, blocks: IntArray) -> Excerpt:
+    def take(self, wanted: IntArray, offsets: IntArray, counters: IntArray) -> Excerpt:
         """Copy the rows held here, and mark their ids TAKEN. Negative ids are passed over.
 
-        Query i wants `wanted[offsets[i]:offsets[i + 1]]`, and the blocks needed are added to `blocks[i]`.
+        Query i wants `wanted[offsets[i]:offsets[i + 1]]`, and its reads are added to `counters[i]`.
         """
 
     def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
         """Each key's id, or -1."""
 
-    def scan(self, names: Sequence[str]) -> Iterator[tuple[IntArray, list[pa.Array], IntArray]]:
-        """All rows, in pieces: their ids, the named columns, and the blocks needed."""
+    def scan(
+        self, names: Sequence[str], reads: Reads | None = None
+    ) -> Iterator[tuple[IntArray, list[pa.Array]]]:
+        """All rows, in pieces: their ids and the named columns. At the end, `reads` has the count."""
 
 
 def _take_rows(batch: pa.RecordBatch, rows: IntArray) -> pa.RecordBatch:
@@ -78,7 +79,7 @@ class MemoryTable:
         self.batch = batch
         self._ids = ids
 
-    def take(self, wanted: IntArray, offsets: IntArray, blocks: IntArray) -> Excerpt:
+    def take(self, wanted: IntArray, offsets: IntArray, counters: IntArray) -> Excerpt:
         rows = places_in(self._ids, wanted)
         places = (rows >= 0).nonzero()[0]
         wanted[places] = TAKEN
@@ -91,8 +92,10 @@ class MemoryTable:
         rows = [-1 if row is None else row for row in pc.index_in(keys, held).to_pylist()]
         return np.append(self._ids, -1)[rows]
 
-    def scan(self, names: Sequence[str]) -> Iterator[tuple[IntArray, list[pa.Array], IntArray]]:
-        yield self._ids, [self.batch.column(name) for name in names], np.empty(0, np.int64)
+    def scan(
+        self, names: Sequence[str], reads: Reads | None = None
+    ) -> Iterator[tuple[IntArray, list[pa.Array]]]:
+        yield self._ids, [self.batch.column(name) for name in names]
 
 
 class FileTable:
@@ -104,119 +107,90 @@ class FileTable:
         self.rows: int = about["rows"]
         self.path = file.path
         self.blocks = file.blocks
-        self._file = file
+        self._pages = file.pages
         self._format = RecordFormat(self.schema)
         self._size = self._format.dtype.itemsize
-        self._records = file.data[: self.rows * self._size].reshape(self.rows, self._size)
         self._heap_start: int = about["heap_block"] * file.block_size
-        self._heap = file.data[self._heap_start : self._heap_start + about["heap_bytes"]]
-        self._first_id: int | None = about["first_id"]
-        self._by_id = Lookup(file, LookupShape(*about["by_id"])) if about["by_id"] else None
-        self._by_key = Lookup(file, LookupShape(*about["by_key"])) if about["by_key"] else None
+        self._by_key = Lookup(file.pages, LookupShape(*about["by_key"])) if about["by_key"] else None
         spans = [self._format.span_offset(column) for column in self._format.heap_columns]
         self._excerpts = Excerpts(file, self._size, spans, by_id=True)
+        self._bare_excerpts = Excerpts(file, self._size, [], by_id=True)
         self._key_excerpts = Excerpts(file, self._size, spans[:1], by_id=False)
-        self.lookup_blocks = self._by_id.shape.height if self._by_id else 0
+        self.lookup_blocks = LookupShape(*about["by_id"]).height if about["by_id"] else 0
         lengths = (self._size, *about["longest"])
         self.row_blocks = sum(1 - (1 - length) // file.block_size for length in lengths if length)
 
-    def take(self, wanted: IntArray, offsets: IntArray, blocks: IntArray) -> Excerpt:
-        places, records, heap, distinct = self._excerpts.take(wanted, offsets, blocks)
-        return Excerpt(places, partial(self._format.batch_of, records, heap), distinct)
+    def take(self, wanted: IntArray, offsets: IntArray, counters: IntArray) -> Excerpt:
+        places, records, heap = self._excerpts.take(wanted, offsets, counters)
+        return Excerpt(places, partial(self._format.batch_of, records, heap))
 
     def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
-        ids = np.full(len(keys), -1)
-        for places, rows in self._by_key.matches(hashes) if self._by_key else ():
-            records, held = self._keys_at(rows)
+        ids, places = np.full(len(keys), -1), np.arange(len(keys))
+        # A key whose hash leads to another key's record tries the next with that hash.
+        for skipped in count() if self._by_key else ():
+            assert self._by_key is not None
+            rows = self._by_key.records_of(hashes[places], skipped)
+            if not len(places := places[rows >= 0]):
+                break
+            records, held = self._keys_at(rows[rows >= 0])
             equal = np.array(pc.equal(held, keys.take(arrow_integers(places))).to_pylist())
             ids[places[equal]] = records["id"][equal]
+            if not len(places := places[~equal]):
+                break
         return ids
 
-    def scan(self, names: Sequence[str]) -> Iterator[tuple[IntArray, list[pa.Array], IntArray]]:
+    def scan(
+        self, names: Sequence[str], reads: Reads | None = None
+    ) -> Iterator[tuple[IntArray, list[pa.Array]]]:
         columns = [self.schema.get_field_index(name) for name in names]
-        step = max(1, SCAN_BYTES // self._size)
-        for start in range(0, self.rows, step):
-            stop = min(start + step, self.rows)
-            record_blocks = self._require_run(start * self._size, stop * self._size)
-            records = self._records[start:stop].view(self._format.dtype).reshape(-1)
-            spans = [self._format.span(records, c) for c in columns if c in self._format.heap_columns]
-            # Long values may lie together, so the pieces are cut by their real sizes.
-            sizes = np.cumsum(sum((lengths for _, lengths in spans), np.zeros(len(records), np.int64)))
-            cuts = np.flatnonzero(np.diff(sizes // SCAN_BYTES)) + 1
-            for first, last in pairwise([0, *cuts.tolist(), len(records)]):
-                blocks = [record_blocks]
-                for starts, lengths in spans:
-                    _, covered = self._cover(starts[first:last] + self._heap_start, lengths[first:last])
-                    blocks.append(covered[np.diff(covered, prepend=-1) != 0])
-                    self._file.require(blocks[-1])
-                piece = records[first:last]
-                yield (
-                    piece["id"].copy(),
-                    self._format.unpack(piece, self._heap, columns),
-                    np.concatenate(blocks),
+        in_heap, step = (
+            [each for each in columns if each in self._format.heap_columns],
+            SCAN_BYTES // self._size + 1,
+        )
+        with self._pages.counting(reads or Reads()) as reader:
+            for start in range(0, self.rows, step):
+                content = self._pages.read(
+                    start * self._size, min(step, self.rows - start) * self._size, reader
                 )
+                records = content.view(self._format.dtype)
+                # Long values may lie together, so the pieces are cut by their real sizes.
+                sizes = np.cumsum(
+                    sum((records[f"length{each}"] for each in in_heap), np.zeros(len(records), np.int64))
+                )
+                for first, last in pairwise(
+                    [0, *(np.flatnonzero(np.diff(sizes // SCAN_BYTES)) + 1), len(records)]
+                ):
+                    piece = records[first:last]
+                    yield piece["id"].copy(), [self._column(piece, each, reader) for each in columns]
+
+    def _column(self, records: Records, column: int, reader: Reader) -> pa.Array:
+        heap = np.empty(0, np.uint8)
+        if column in self._format.heap_columns:
+            starts, lengths = self._format.span(records, column)
+            heap = self._pages.gather(starts + self._heap_start, lengths, reader)
+            records[f"start{column}"] = lengths.cumsum() - lengths
+        return self._format.unpack(records, heap, [column])[0]
 
     def weights(self, ids: IntArray) -> IntArray:
-        """The bytes that each id's columns take, or -1 where they are absent or lie in a damaged block."""
-        rows, trail = self._probe(ids)
-        weights = np.full(len(ids), -1)
-        places = np.flatnonzero((rows >= 0) & self._file.sound(trail).all(axis=1))
-        places = places[self._intact(rows[places] * self._size, np.full(len(places), self._size))]
-        records = self._take(rows[places])
-        weights[places] = self._size
-        intact = np.ones(len(places), np.bool_)
-        for column in self._format.heap_columns:
-            starts, lengths = self._format.span(records, column)
-            weights[places] += lengths
-            intact &= self._intact(starts + self._heap_start, lengths)
-        weights[places[~intact]] = -1
-        return weights
+        return self._excerpts.weights(ids)
 
     def finds(self, ids: IntArray) -> bool:
-        """Whether the look-up leads each of these ids to its own record. Blocks must have been verified."""
-        rows, _ = self._probe(ids)
-        return bool(((rows >= 0) & (rows < self.rows)).all() and (self._take(rows)["id"] == ids).all())
+        """Whether the look-up leads each of these ids to its own record."""
+        return np.array_equal(self._records(self._bare_excerpts, ids)[0]["id"], ids)
 
     def repeated_key(self) -> str | None:
         """A key that two rows share, if there is one."""
-        if self._by_key is None:
-            return None
-        for suspects in self._by_key.repeated():
-            for row in suspects.tolist():
-                _, key = self._keys_at(np.array([row]))
-                for _, rows in self._by_key.matches(hash_keys(key)):
-                    if rows[0] != row and self._keys_at(rows)[1].equals(key):
-                        return str(key[0].as_py())
+        for suspects in self._by_key.repeated() if self._by_key else ():
+            records, keys = self._keys_at(suspects)
+            if (is_second := self.ids_of(keys, hash_keys(keys)) != records["id"]).any():
+                return str(keys[int(is_second.argmax())].as_py())
         return None
 
-    def _probe(self, ids: IntArray) -> tuple[IntArray, IntArray]:
-        if self._by_id:
-            return self._by_id.probe(ids)
-        assert self._first_id is not None
-        rows = ids - self._first_id
-        rows[rows.view(np.uint64) >= self.rows] = -1
-        return rows, np.empty((len(ids), 0), np.int64)
-
-    def _take(self, rows: IntArray) -> Records:
-        return self._records.take(rows, axis=0).view(self._format.dtype).reshape(-1)
+    def _records(self, excerpts: Excerpts, wanted: IntArray) -> tuple[Records, ByteArray]:
+        offsets, counters = np.array([0, len(wanted)]), np.zeros(IO_COUNTERS, np.int64)
+        _, content, heap = excerpts.take(wanted.copy(), offsets, counters)
+        return content.view(self._format.dtype), heap
 
     def _keys_at(self, rows: IntArray) -> tuple[Records, pa.Array]:
-        offsets, blocks = np.array([0, len(rows)]), np.zeros(1, np.int64)
-        _, content, heap, _ = self._key_excerpts.take(rows.copy(), offsets, blocks)
-        records = content.view(self._format.dtype)
+        records, heap = self._records(self._key_excerpts, rows)
         return records, self._format.unpack(records, heap, [0])[0]
-
-    def _cover(self, starts: IntArray, lengths: IntArray) -> tuple[IntArray, IntArray]:
-        """Every block under these spans of the file, beside the number of its span."""
-        return blocks_under(starts, lengths, self._file.block_size)
-
-    def _intact(self, starts: IntArray, lengths: IntArray) -> NDArray[np.bool_]:
-        owners, blocks = self._cover(starts, lengths)
-        intact = np.ones(len(starts), np.bool_)
-        intact[owners[~self._file.sound(blocks)]] = False
-        return intact
-
-    def _require_run(self, start: int, stop: int) -> IntArray:
-        blocks = np.arange(start // self._file.block_size, (stop - 1) // self._file.block_size + 1)
-        self._file.require(blocks)
-        return blocks

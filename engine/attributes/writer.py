@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from engine.arrays import ByteArray, IntArray
-from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.attributes.lookup import LookupShape, write_lookup
 from engine.attributes.records import RecordFormat
 from engine.attributes.schema import encode
 from engine.attributes.table import SCAN_BYTES, FileTable, hash_keys
 from engine.errors import InvalidInputError
+from engine.pager.blocks import BlockFile, BlockFileWriter
 from engine.segment.sorting import PAIR_BYTES, sorted_records
 from engine.segment.spool import Spool, records_of
 from engine.system import files

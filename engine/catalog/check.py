@@ -125,7 +125,7 @@ def _table_problems(snapshot: Snapshot, part: StoredPart) -> Iterator[str]:
             yield f"{snapshot.folder / part.entry.segment.name} has no keys, though the index does."
         return
     covered = masks.empty(part.segment.positions)
-    for ids, _, _ in table.scan([]):
+    for ids, _ in table.scan([]):
         positions = part.segment.positions_of(ids)
         masks.insert(covered, positions[positions >= 0])
         if not table.finds(ids):
@@ -138,6 +138,6 @@ def _table_problems(snapshot: Snapshot, part: StoredPart) -> Iterator[str]:
 def _key_problems(snapshot: Snapshot, part: Part, name: Path) -> Iterator[str]:
     if not snapshot.has_keys or part.table is None:
         return
-    for ids, (keys,), _ in part.table.scan(part.table.schema.names[:1]):
+    for ids, (keys,) in part.table.scan(part.table.schema.names[:1]):
         if keys.null_count or part.holds(ids[snapshot.find_keys(keys) != ids]).any():
             yield f"{name} holds a key that is missing, occurs twice or does not lead to its row."

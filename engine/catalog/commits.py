@@ -24,6 +24,7 @@ from engine.catalog.part import OnDamage
 from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Snapshot
 from engine.errors import CorruptIndexError, IndexBusyError, reading_index
+from engine.pager.cache import Cache
 
 # Opening replays the changes one by one, so beyond this many they are folded into one.
 MAX_CHANGES = 256
@@ -39,7 +40,12 @@ class Commit(NamedTuple):
     summary: Summary
 
 
-def read_commit(folder: Path, previous: Commit | None = None, on_damage: OnDamage | None = None) -> Commit:
+def read_commit(
+    folder: Path,
+    previous: Commit | None = None,
+    on_damage: OnDamage | None = None,
+    cache: Cache | None = None,
+) -> Commit:
     """The latest commit, which shares mapped files with `previous`, or is `previous`.
 
     With `on_damage`, whatever cannot be opened is described to it and left out.
@@ -51,8 +57,10 @@ def read_commit(folder: Path, previous: Commit | None = None, on_damage: OnDamag
             faults: list[str] = []
             try:
                 if on_damage is None:
-                    return _assemble(folder, _read_catalog(folder), previous, None)
-                commit = _assemble(folder, _salvage_catalog(folder, faults.append), None, faults.append)
+                    return _assemble(folder, _read_catalog(folder), previous, None, cache)
+                commit = _assemble(
+                    folder, _salvage_catalog(folder, faults.append), None, faults.append, cache
+                )
             except (CorruptIndexError, PermissionError) as error:
                 faults.append(str(error))
                 if faults == last_faults:
@@ -129,16 +137,18 @@ def _read_catalog(folder: Path) -> Contents:
 
 
 def _assemble(
-    folder: Path, contents: Contents, previous: Commit | None, on_damage: OnDamage | None
+    folder: Path, contents: Contents, previous: Commit | None, on_damage: OnDamage | None, cache: Cache | None
 ) -> Commit:
     summary, manifest, changes, format_version = contents
     settings = manifest.definition.settings
+    if cache is not None:
+        cache.require_room(settings.block_size)
     comparable = previous.snapshot.stored if previous and previous.snapshot.settings == settings else ()
     known = {part.entry.number: part for part in comparable}
     parts = []
     for entry in manifest.segments:
         try:
-            parts.append(open_part(folder, entry, settings, known.get(entry.number), on_damage))
+            parts.append(open_part(folder, entry, settings, cache, known.get(entry.number), on_damage))
         except CorruptIndexError as error:
             if on_damage is None:
                 raise

@@ -24,6 +24,7 @@ from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Selection, Snapshot
 from engine.catalog.writing import FileMaker
 from engine.errors import InvalidInputError
+from engine.pager.cache import Cache
 from engine.segment import BuildOptions
 from engine.settings import Settings
 from engine.sketch.extent import Extent
@@ -39,11 +40,13 @@ if TYPE_CHECKING:
 class Draft:
     """Belongs to one thread, which holds the writer's lock. Each operation runs inside `savepoint`."""
 
-    def __init__(self, base: Commit, first_file: int, options: BuildOptions, lock: WriterLock) -> None:
+    def __init__(
+        self, base: Commit, first_file: int, options: BuildOptions, lock: WriterLock, cache: Cache | None
+    ) -> None:
         self.thread = threading.get_ident()
         self.lock = lock
         self.snapshot = base.snapshot
-        self.maker = FileMaker(base.snapshot.folder, first_file, options)
+        self.maker = FileMaker(base.snapshot.folder, first_file, options, cache)
         self._base, self._first_file = base, first_file
         self._changes: list[Change] | None = []
         """What leads from the base to the snapshot, or None if the catalog is to be written afresh."""

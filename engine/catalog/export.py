@@ -86,7 +86,7 @@ def _live_columns(definition: Definition, part: Part) -> Iterator[Rows]:
         for ids, _ in _live_vectors(part, None):
             yield Rows(ids, None, conform(None, schema, len(ids)))
         return
-    for ids, arrays, _ in part.table.scan(part.table.schema.names):
+    for ids, arrays in part.table.scan(part.table.schema.names):
         batch = pa.RecordBatch.from_arrays(arrays, schema=part.table.schema)
         if part.live is not None:
             live = np.flatnonzero(part.holds(ids))

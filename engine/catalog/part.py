@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.arrays import IntArray
-from engine.attributes.blocks import BlockFile
 from engine.catalog import masks
 from engine.catalog.caching import RecentValues, lazy
 from engine.catalog.manifest import NO_IDS, SegmentEntry
 from engine.catalog.masks import Mask
 from engine.errors import InvalidInputError
+from engine.pager.blocks import BlockFile
+from engine.pager.file import Reader, Reads
 from engine.segment import Segment
 
 if TYPE_CHECKING:
@@ -32,18 +33,18 @@ _IDS_AT_ONCE = 1 << 20
 
 
 class Match(NamedTuple):
-    """The rows of a part that pass a filter, and the blocks that it took to find them."""
+    """The rows of a part that pass a filter, and what was read to find them."""
 
     mask: Mask | None
     rows: int
-    pages: int = 0
+    reads: tuple[Reads, ...] = ()
 
 
 class Verdicts(NamedTuple):
     """A condition's answer for a segment, deleted rows included, so that other snapshots can use it."""
 
     passed: Mask
-    pages: int
+    reads: Reads
     skipped: Mask | None
     """Deleted rows that were left out, because one of them caused an error."""
 
@@ -78,51 +79,52 @@ class Part(ABC):
             all_pass = condition.passes(np.zeros(1, np.int64), {})[0]
             return Match(self.live, self.rows) if all_pass else self.among(NO_IDS)
         verdicts = self._verdicts(condition)
-        return self._live_only(verdicts.passed, verdicts.pages)
+        return self._live_only(verdicts.passed, verdicts.reads)
 
     def among(self, ids: IntArray) -> Match:
         """The live rows with these ids."""
-        mask = masks.empty(self.segment.positions)
-        self._mark(mask, ids)
-        return self._live_only(mask, 0)
+        mask, reads = masks.empty(self.segment.positions), Reads()
+        with self.segment.pages.counting(reads) as reader:
+            self._mark(mask, ids, reader)
+        return self._live_only(mask, reads)
 
     def _verdicts(self, condition: Condition) -> Verdicts:
-        passed, skipped = masks.empty(self.segment.positions), None
-        needed: list[IntArray] = []
-        for ids, columns, blocks in self._pieces(condition):
-            try:
-                self._mark(passed, ids[condition.passes(ids, columns)])
-            except InvalidInputError:
-                if (live := self.holds(ids)).all():
-                    raise
-                self._mark(passed, ids[live][condition.passes(ids, columns, only=live)])
-                skipped = np.zeros_like(passed) if skipped is None else skipped
-                self._mark(skipped, ids[~live])
-            needed.append(blocks)
-        return Verdicts(passed, int(np.count_nonzero(np.bincount(np.concatenate(needed)))), skipped)
+        passed, skipped, reads = masks.empty(self.segment.positions), None, Reads()
+        with self.segment.pages.counting(reads) as reader:
+            for ids, columns in self._pieces(condition, reads, reader):
+                try:
+                    self._mark(passed, ids[condition.passes(ids, columns)], reader)
+                except InvalidInputError:
+                    if (live := self.holds(ids)).all():
+                        raise
+                    self._mark(passed, ids[live][condition.passes(ids, columns, only=live)], reader)
+                    skipped = np.zeros_like(passed) if skipped is None else skipped
+                    self._mark(skipped, ids[~live], reader)
+        return Verdicts(passed, reads, skipped)
 
-    def _pieces(self, condition: Condition) -> Iterator[tuple[IntArray, dict[str, pa.Array], IntArray]]:
-        """Every row's id, the columns that the condition names, and the blocks that hold those."""
+    def _pieces(
+        self, condition: Condition, reads: Reads, reader: Reader
+    ) -> Iterator[tuple[IntArray, dict[str, pa.Array]]]:
+        """Every row's id, and the columns that the condition names."""
         if self.table is not None:
             held = set(self.table.schema.names)
             names = [name for name in condition.names if name in held]
-            for ids, arrays, blocks in self.table.scan(names):
-                yield ids, dict(zip(names, arrays, strict=True)), blocks
+            for ids, arrays in self.table.scan(names, reads):
+                yield ids, dict(zip(names, arrays, strict=True))
             return
         segment = self.segment
         for start in range(0, segment.positions, _IDS_AT_ONCE):
-            positions = np.arange(start, min(start + _IDS_AT_ONCE, segment.positions))
-            ids, in_a_block = segment.ids_at(positions), segment.header.block_size // 8
-            yield ids[ids >= 0], {}, positions[::in_a_block] // in_a_block
+            ids = segment.ids_at(np.arange(start, min(start + _IDS_AT_ONCE, segment.positions)), reader)
+            yield ids[ids >= 0], {}
 
-    def _mark(self, mask: Mask, ids: IntArray) -> None:
-        positions = self.segment.positions_of(ids)
+    def _mark(self, mask: Mask, ids: IntArray, reader: Reader) -> None:
+        positions = self.segment.positions_of(ids, reader)
         masks.insert(mask, positions[positions >= 0])
 
-    def _live_only(self, mask: Mask, pages: int) -> Match:
+    def _live_only(self, mask: Mask, reads: Reads) -> Match:
         if self.live is not None:
             mask = mask & self.live
-        return Match(mask, masks.count(mask), pages)
+        return Match(mask, masks.count(mask), (reads,))
 
 
 class SegmentFiles:
@@ -177,12 +179,15 @@ class StoredPart(Part):
         """A new mask of the deleted positions. With `on_damage`, those in doubt count as deleted."""
         mask = masks.empty(self.segment.positions)
         if (file := self.deletions) is not None:
-            blocks = np.arange(file.blocks)
-            if on_damage is None:
-                file.require(blocks)
-            mask |= file.data[: len(mask)]
-            for block in blocks[~file.sound(blocks)].tolist():
-                mask[block * file.block_size : (block + 1) * file.block_size] = 0xFF
+            size = file.block_size
+            damaged = [] if on_damage is None else list(file.pages.damaged_pages(0, file.blocks))
+            sound, blocks = (
+                np.delete(np.arange(file.blocks), damaged),
+                np.full((file.blocks, size), 0xFF, np.uint8),
+            )
+            blocks[sound] = file.pages.gather(sound * size, np.full(len(sound), size)).reshape(-1, size)
+            mask |= blocks.reshape(-1)[: len(mask)]
+            for block in damaged:
                 assert on_damage is not None
                 on_damage(
                     f"{file.path}: block {block} is damaged. Up to {8 * file.block_size} rows are left out, "
@@ -201,8 +206,7 @@ class StoredPart(Part):
         if len(self.recent):
             dead |= self.recent.take(self.recent.searchsorted(found), mode="clip") == found
         if self.deletions is not None:
-            self.deletions.require((found >> 3) // self.deletions.block_size)
-            dead |= masks.contains(self.deletions.data, found)
+            dead |= self.deletions.pages.gather(found >> 3, np.ones_like(found)) >> (found & 7) & 1 == 1
         positions[places[dead]] = -1
         return positions
 

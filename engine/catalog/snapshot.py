@@ -22,6 +22,7 @@ from engine.catalog.part import KEPT_CONDITIONS, Match, OnDamage, Part, StoredPa
 from engine.catalog.pending import Pending
 from engine.errors import InvalidInputError
 from engine.formats.labels import as_ids, as_keys
+from engine.pager.file import PagedFile, Reads
 from engine.settings import FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -31,19 +32,22 @@ if TYPE_CHECKING:
     from engine.attributes.table import Table
     from engine.conditions.literals import Parameters
     from engine.formats import Chunk
-    from engine.pager.mapping import MappedPages
 
 
 class Selection:
     """The live rows that a query may return: a mask and a count for each part.
 
-    `pages` is how many blocks of attributes the condition needs, whether or not it was cached.
+    `pages` is how many it took to find them, even if an earlier query did the reading.
     """
 
     def __init__(self, matches: list[Match]) -> None:
+        self.matches = matches
         self.masks: tuple[Mask | None, ...] = tuple(match.mask for match in matches)
         self.counts = tuple(match.rows for match in matches)
-        self.pages = sum(match.pages for match in matches)
+        self.pages = sum(reads.pages for match in matches for reads in match.reads)
+
+    def take_reads(self) -> Reads:
+        return Reads(self.pages, sum(reads.take_misses() for match in self.matches for reads in match.reads))
 
 
 class Snapshot:
@@ -91,8 +95,8 @@ class Snapshot:
         return tuple(self.folder / name for name in sorted(self.file_names))
 
     @property
-    def column_pages(self) -> list[MappedPages]:
-        """The maps of the tables and files of deletions, for evicting them from the system's cache."""
+    def column_pages(self) -> list[PagedFile]:
+        """The tables and files of deletions, for evicting them from the system's cache."""
         return [
             file.pages for part in self.stored for file in (part.files.table_file, part.deletions) if file
         ]
@@ -145,13 +149,11 @@ class Snapshot:
         ids = as_ids(allow, "allow")
         matches = [part.among(ids) for part in self.parts]
         if where is not None:
-            for place, (match, passing) in enumerate(zip(matches, selection.masks, strict=True)):
-                if match.mask is not None and passing is not None:
-                    both = match.mask & passing
-                    matches[place] = Match(both, masks.count(both))
-        narrowed = Selection(matches)
-        narrowed.pages = selection.pages
-        return narrowed
+            for place, (match, passing) in enumerate(zip(matches, selection.matches, strict=True)):
+                if match.mask is not None and passing.mask is not None:
+                    both = match.mask & passing.mask
+                    matches[place] = Match(both, masks.count(both), match.reads + passing.reads)
+        return Selection(matches)
 
     def holds(self, ids: IntArray) -> NDArray[np.bool_]:
         """Whether each id is a live row."""

@@ -22,6 +22,7 @@ from engine.catalog.part import OnDamage
 from engine.catalog.snapshot import Snapshot
 from engine.errors import ClosedIndexError, EngineError, InvalidInputError, ReadOnlyIndexError
 from engine.formats.labels import as_ids, as_keys
+from engine.pager.cache import Cache
 from engine.progress import OnProgress
 from engine.segment import BuildOptions
 from engine.system import files, process
@@ -56,6 +57,7 @@ class Store:
         memory: int = 1 << 30,
         timeout: float = 10.0,
         on_damage: OnDamage | None = None,
+        cache: Cache | None = None,
     ) -> None:
         if writable and on_damage is not None:
             raise InvalidInputError(
@@ -69,8 +71,8 @@ class Store:
         self.writable = writable
         self._options = BuildOptions(memory=memory)
         self._timeout = timeout
-        self._on_damage = on_damage
-        self._commit: Commit | None = read_commit(self.path, None, on_damage)
+        self._on_damage, self._cache = on_damage, cache
+        self._commit: Commit | None = read_commit(self.path, None, on_damage, cache)
         if writable and not files.can_write(self.path):
             raise PermissionError(f"{self.path} is read-only. Open it without writable=True.")
         self._commit_lock = threading.Lock()
@@ -182,7 +184,7 @@ class Store:
             self._sweep(base)
             if self._has_litter:
                 first_file = max(first_file, unused_number(self.path))
-        return database, Draft(base, first_file, self._options, lock)
+        return database, Draft(base, first_file, self._options, lock, self._cache)
 
     def _catch_up(self) -> tuple[Database, Commit]:
         """The latest commit, for the holder of the writer's lock."""
@@ -224,7 +226,7 @@ class Store:
         with self._commit_lock:
             if self._commit is None:
                 raise self._closed()
-            self._commit = read_commit(self.path, self._commit, self._on_damage)
+            self._commit = read_commit(self.path, self._commit, self._on_damage, self._cache)
             return self._commit
 
     def _closed(self) -> ClosedIndexError:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from engine.arrays import IntArray
-from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.catalog import masks
 from engine.catalog.export import Rows
 from engine.catalog.folder import SCRATCH, keep_private, numbered
@@ -19,6 +18,8 @@ from engine.catalog.manifest import Definition, FileEntry, SegmentEntry
 from engine.catalog.masks import Mask
 from engine.catalog.opening import open_part
 from engine.catalog.part import StoredPart
+from engine.pager.blocks import BlockFile, BlockFileWriter
+from engine.pager.cache import Cache
 from engine.segment import BuildOptions, write_segment
 from engine.system import files
 
@@ -31,10 +32,13 @@ DELETIONS_BLOCK_SIZE = 512
 class FileMaker:
     """Numbers and writes the files of one transaction, which holds the writer's lock."""
 
-    def __init__(self, folder: Path, next_file: int, options: BuildOptions) -> None:
+    def __init__(
+        self, folder: Path, next_file: int, options: BuildOptions, cache: Cache | None = None
+    ) -> None:
         self.folder = folder
         self.next_file = next_file
         self.options = options
+        self._cache = cache
 
     def workspace(self) -> tuple[int, Path]:
         """A number that no file has, and an empty directory for it. A sweep removes what is left there."""
@@ -69,7 +73,7 @@ class FileMaker:
         if settings.scales is None and summary.scales is not None:
             definition = replace(definition, settings=replace(settings, scales=summary.scales))
         entry = SegmentEntry(number, summary.rows, summary.clustering, segment_file, table_file)
-        return open_part(self.folder, entry, definition.settings), definition
+        return open_part(self.folder, entry, definition.settings, self._cache), definition
 
     def write_deletions(self, part: StoredPart, deleted: Mask) -> StoredPart:
         """The part with exactly these positions deleted, all of them in a file."""

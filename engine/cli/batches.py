@@ -12,8 +12,8 @@ from engine.cli.terminal import byte_size, counted, duration
 from engine.errors import ResultTooLargeError
 from engine.formats import Source
 from engine.metrics import check_rows
+from engine.pager.report import TotalIO
 from engine.results import RadiusResult, SearchResult
-from engine.search.report import TotalIO
 
 HITS_AT_ONCE = 1 << 20
 _FIRST_RADIUS_BATCH = 16
@@ -38,7 +38,7 @@ class Batches:
     ) -> None:
         self._search, self._metric, self._k, self._device = search, metric, k, device
         self._size = max(1, HITS_AT_ONCE // k) if k else _FIRST_RADIUS_BATCH
-        self.queries = self._hits = self._unproven = self._disk_accesses = 0
+        self.queries = self._hits = self._unproven = self._disk_accesses = self._misses = 0
         self._seconds = self._percentages = 0.0
         self._pages = dict.fromkeys(_PAGE_KINDS, 0)
         self._device_bytes: int | None = None
@@ -88,6 +88,7 @@ class Batches:
         self._hits += int(result.counts.sum())
         self._unproven += int((~result.exact).sum())
         self._disk_accesses += result.io.disk_accesses
+        self._misses += int(result.io.cache_misses.sum())
         self._percentages += float(result.io.retrieval_percentage.sum())
         for kind in _PAGE_KINDS:
             self._pages[kind] += int(getattr(result.io, f"{kind}_pages").sum())
@@ -106,4 +107,5 @@ class Batches:
         device = (
             "" if self._device_bytes is None else f", {byte_size(self._device_bytes)} read from the device"
         )
-        yield f"In all: {counted(self._disk_accesses, 'disk access', 'disk accesses')}{device}"
+        accesses = counted(self._disk_accesses, "disk access", "disk accesses")
+        yield f"In all: {accesses}, {counted(self._misses, 'cache miss', 'cache misses')}{device}"

@@ -24,10 +24,12 @@ def open_index(path: Path, **options: Any) -> engine.Index:
         ) from None
 
 
-def open_for_queries(path: Path, scheduler: str | None) -> tuple[engine.Index | ShardedIndex, Any]:
+def open_for_queries(
+    path: Path, scheduler: str | None, cache: str | None
+) -> tuple[engine.Index | ShardedIndex, Any]:
     """The index, and the layout of the table that it was built from."""
     if scheduler is None:
-        index = open_index(path)
+        index = open_index(path, cache=cache)
         return index, index.snapshot.layout
-    sharded = engine.distributed.open(path, client=scheduler)
+    sharded = engine.distributed.open(path, client=scheduler, cache=cache)
     return sharded, sharded.layout

@@ -30,6 +30,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Plot = Annotated[Path | None, _text("--plot", "FILE", "Also draw it, as .png, .svg or .pdf.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="By default, every core.")]
 Memory = Annotated[str, _text("--memory", "SIZE", "The private memory that writing may use.")]
+Cache = Annotated[str | None, _text("--cache", "SIZE", "Keep at most this much of the index in memory.")]
 Timeout = Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for another writer.")]
 Scheduler = Annotated[
     str | None, _text("--scheduler", "ADDRESS", "Work on shards, through the Dask scheduler at this address.")

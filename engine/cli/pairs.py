@@ -45,6 +45,7 @@ def join(
         Argument(metavar="OTHER", help="A second index. Without it, each pair of rows comes once."),
     ] = None,
     threads: shared.Threads = None,
+    cache: shared.Cache = None,
     output: shared.Output = None,
     format: shared.Format = None,
 ) -> None:
@@ -53,8 +54,8 @@ def join(
     import pyarrow as pa
 
     with ExitStack() as stack:
-        left = stack.enter_context(open_index(index))
-        right = stack.enter_context(open_index(other)) if other else left
+        left = stack.enter_context(open_index(index, cache=cache))
+        right = stack.enter_context(open_index(other, cache=cache)) if other else left
 
         def table_of(lefts: np.ndarray, rights: np.ndarray, distances: np.ndarray) -> pa.Table:
             table = pa.table({"left": lefts, "right": rights, "distance": distances})
@@ -80,12 +81,13 @@ def graph(
         bool, Option("--sorted", help="In order of id at any size, which holds the graph in memory.")
     ] = False,
     threads: shared.Threads = None,
+    cache: shared.Cache = None,
     output: shared.Output = None,
     format: shared.Format = None,
 ) -> None:
     """Find the k nearest other rows of every row."""
     k = k or DEFAULT_K
-    with open_index(index) as opened:
+    with open_index(index, cache=cache) as opened:
         started, rows, done, edges = time.perf_counter(), len(opened), 0, 0
         most_hits = max(1, min(k, rows - 1))
         # A row for each query only makes sense where ids are row numbers.

@@ -69,6 +69,7 @@ def query(
     strategy: shared.Strategy = "auto",
     cold: Annotated[bool, Option("--cold", help="First drop the index from the system's cache.")] = False,
     threads: shared.Threads = None,
+    cache: shared.Cache = None,
     scheduler: shared.Scheduler = None,
     output: shared.Output = None,
     format: shared.Format = None,
@@ -103,7 +104,7 @@ def query(
     from engine.cli.batches import Batches
 
     shared.leave_warnings_to_description()
-    opened, layout = open_for_queries(index, scheduler)
+    opened, layout = open_for_queries(index, scheduler, cache)
     with opened:
         info = opened.info
         open_queries = _query_opener(info, layout, queries, vector, **reading)

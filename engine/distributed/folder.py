@@ -65,6 +65,8 @@ class Shard:
     path: Path
     rows: int
     generation: int
+    cache: int | None = None
+    """The bytes that a worker may keep of its build, for one handle."""
 
     @property
     def build(self) -> Path:

@@ -1,12 +1,11 @@
 """The handle of a sharded index."""
 
 import os
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
+from engine.arguments import parse_size
 from engine.distributed import merging, shards
 from engine.distributed.cluster import Cluster
 from engine.distributed.folder import Shard, read_manifest
@@ -24,11 +24,11 @@ from engine.formats import read_queries
 from engine.formats.columns import Layout
 from engine.formats.labels import as_ids, as_keys
 from engine.metrics import check_rows
-from engine.results import RadiusResult, SearchResult
-from engine.search.plan import MOST_HITS, too_large
-from engine.search.report import TotalIO
-from engine.search.request import checked_limits, nearest_request
-from engine.search.state import HITS
+from engine.pager.report import TotalIO
+from engine.planning.plan import MOST_HITS, too_large
+from engine.planning.request import checked_limits, nearest_request
+from engine.results import Origin, RadiusResult, SearchResult
+from engine.search.task import HITS, UNPROVEN
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -67,7 +67,9 @@ class _Version:
         return rows
 
     def result(self, kind: type[Result], distances: np.ndarray, ids: np.ndarray, answer: Answer) -> Result:
-        result: Any = kind(distances, ids, answer.counters, (self.info.block_size, self.info.rows))
+        result: Any = kind(
+            distances, ids, answer.counters, Origin(self.info.block_size, self.info.rows, self.info.metric)
+        )
         result.attach_columns(answer.columns, self.info.has_keys)
         return result  # type: ignore[no-any-return]
 
@@ -86,17 +88,18 @@ class ShardedIndex:
         After a build, how its input was read.
     """
 
-    def __init__(self, path: str | os.PathLike[str], cluster: Cluster) -> None:
+    def __init__(self, path: str | os.PathLike[str], cluster: Cluster, cache: int | None = None) -> None:
         self.path = Path(os.path.abspath(path))
         self.io: TotalIO = _ClusterIO()
         self.notes: list[str] = []
-        self._cluster, self._lock = cluster, threading.Lock()
+        self._cluster, self._cache = cluster, cache
         self._open_version: _Version | None = self._latest()
 
     def _latest(self) -> _Version:
-        listed = read_manifest(self.path)
+        listed = [replace(shard, cache=self._cache) for shard in read_manifest(self.path)]
         opened: list[shards.Opened] = self._on_each(listed, shards.describe)
-        _warn_of_memory_limits(opened)
+        if self._cache is None:
+            _warn_of_memory_limits(opened)
         info = shards.combine([each.info for each in opened])
         self.io.stored_rows = info.rows
         return _Version(listed, info, opened[0].layout)
@@ -138,11 +141,16 @@ class ShardedIndex:
         rows, k = version.checked(queries), request.k
         if max(len(rows), 1) * k > MOST_HITS:
             raise too_large(max(len(rows), 1) * k)
-        if max_pages is not None and not (max_pages := request.max_pages // len(version.shards)):
-            raise InvalidInputError(f"max_pages must be at least {len(version.shards)}, one for each shard")
+        max_pages = None if max_pages is None else request.max_pages // len(version.shards)
         options = {"k": k, "max_distance": max_distance, "strategy": strategy, "max_pages": max_pages}
         options |= {"eps": eps, "where": where, "threads": threads}
         answer = self._ask(version, shards.search, rows, np.empty(0), options, allow)
+        is_starved = ((answer.counters[:, HITS] == 0) & (answer.counters[:, UNPROVEN] > 0)).any()
+        if (answer.is_refused or is_starved) and (max_pages or 0) < (least := answer.least_pages):
+            raise InvalidInputError(
+                f"max_pages is {request.max_pages}, and each of the {len(version.shards)} shards needs "
+                f"{least} pages to reach a row: give at least {least * len(version.shards)}"
+            )
         return version.result(SearchResult, *merging.padded(answer, k), answer)
 
     def search_radius(
@@ -219,10 +227,8 @@ class ShardedIndex:
                 if hits > MOST_HITS:
                     raise too_large(hits)
         answer = merging.concatenate([arrived[number] for number in range(blocks)])
-        totals = answer.counters.sum(axis=0)
-        totals[HITS] = len(rows)
-        with self._lock:
-            self.io.totals += totals
+        if not answer.is_refused:
+            self.io.add_queries(answer.counters)
         return answer
 
     def _on_each(self, listed: list[Shard], task: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -301,18 +307,21 @@ class ShardedIndex:
         return None if self._open_version is None else self.info._repr_html_()
 
 
-def open(path: str | os.PathLike[str], *, client: Any = None) -> ShardedIndex:
+def open(path: str | os.PathLike[str], *, client: Any = None, cache: int | str | None = None) -> ShardedIndex:
     """Open a sharded index on a cluster's workers.
 
     Parameters
     ----------
     client
         A `dask.distributed.Client`, or a scheduler's address. By default, the current client.
+    cache
+        As in `engine.open`, for each worker process and all the shards that it reads.
     """
     read_manifest(path)  # a wrong path is told before a scheduler is waited for
+    size = None if cache is None else parse_size(cache, "cache")
     cluster = Cluster(client)
     try:
-        return ShardedIndex(path, cluster)
+        return ShardedIndex(path, cluster, size)
     except BaseException:
         cluster.close()
         raise
@@ -338,7 +347,7 @@ def _warn_of_memory_limits(opened: list[shards.Opened]) -> None:
             warnings.warn(
                 f"The worker {each.worker} maps at least {mapped[each.worker] / 1e9:.2g} GB of shards, "
                 f"and has a memory limit of {each.memory_limit / 1e9:.2g} GB. Dask counts mapped files as "
-                "memory, and may pause or kill it. Start the workers with --memory-limit 0.",
+                "memory, and may pause or kill it. Pass cache=, or start the workers with --memory-limit 0.",
                 RuntimeWarning,
                 stacklevel=5,
             )

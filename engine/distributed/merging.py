@@ -1,14 +1,14 @@
 """The shards' answers as one. No id is in two shards, so (distance, id) orders hits as in one index."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from engine.planning.plan import MOST_HITS, too_large
 from engine.results import RadiusResult, SearchResult
-from engine.search.plan import MOST_HITS, too_large
-from engine.search.state import HITS
+from engine.search.task import HITS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -22,6 +22,10 @@ class Answer:
     ids: np.ndarray
     counters: np.ndarray
     columns: "pa.Table | None" = None
+    least_pages: int = 0
+    """Under a budget: the most that any shard needs to reach a row."""
+    is_refused: bool = False
+    """Whether a shard has not searched at all, for lack of pages."""
 
     @classmethod
     def of(cls, result: SearchResult | RadiusResult) -> "Answer":
@@ -33,7 +37,9 @@ def concatenate(answers: Sequence[Answer]) -> Answer:
     """The answers to several blocks of queries, one after another."""
     if (hits := sum(len(answer.ids) for answer in answers)) > MOST_HITS:
         raise too_large(hits)
-    columns = None
+    least_pages, columns = max(answer.least_pages for answer in answers), None
+    if refused := [answer for answer in answers if answer.is_refused]:
+        return replace(refused[0], least_pages=least_pages)
     if answers[0].columns is not None:
         import pyarrow as pa
 
@@ -43,15 +49,18 @@ def concatenate(answers: Sequence[Answer]) -> Answer:
         np.concatenate([answer.ids for answer in answers]),
         np.concatenate([answer.counters for answer in answers]),
         columns,
+        least_pages,
     )
 
 
 def merge(k: int | None, *answers: Answer) -> Answer:
     """Every shard's answer to the same queries as one, with each query's nearest k if there is a k."""
     whole, count = concatenate(answers), len(answers[0].counters)
+    if whole.is_refused:
+        return whole
     counters = np.sum([answer.counters for answer in answers], axis=0)
     if not len(whole.ids):
-        return Answer(whole.distances, whole.ids, counters, whole.columns)
+        return replace(whole, counters=counters)
     queries = np.repeat(np.tile(np.arange(count), len(answers)), whole.counters[:, HITS])
     order = np.lexsort((whole.ids, whole.distances, queries))
     if k is not None:
@@ -59,7 +68,7 @@ def merge(k: int | None, *answers: Answer) -> Answer:
         ranks = np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts)
         order, counters[:, HITS] = order[ranks < k], np.minimum(counts, k)
     columns = None if whole.columns is None else whole.columns.take(order)
-    return Answer(whole.distances[order], whole.ids[order], counters, columns)
+    return Answer(whole.distances[order], whole.ids[order], counters, columns, whole.least_pages)
 
 
 def padded(answer: Answer, k: int) -> tuple[np.ndarray, np.ndarray]:

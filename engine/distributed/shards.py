@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,9 +20,10 @@ from engine.errors import CorruptIndexError
 from engine.formats.columns import Layout
 from engine.index import Index
 from engine.info import Info
+from engine.pager.cache import Cache
+from engine.planning.request import Request
 from engine.querying import Querier
-from engine.search.request import Request
-from engine.search.state import COUNT
+from engine.search.task import COUNT, COUNTERS
 
 # A replaced build takes up disk space for as long as it is mapped, even if its client has died.
 _REPLACED_BUILD_IDLE_SECONDS = 600
@@ -30,11 +32,12 @@ _REPLACED_BUILD_IDLE_SECONDS = 600
 @dataclass
 class _Held:
     index: Index
-    counter: Querier
+    querier: Querier
     last_used: float = 0.0
 
 
 _held: dict[Shard, _Held] = {}
+_caches: WeakValueDictionary[tuple[Path, int], Cache] = WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -53,7 +56,8 @@ def _is_replaced(shard: Shard) -> bool:
 
 def _open(shard: Shard) -> Index:
     try:
-        index = Index(shard.path)
+        cache = shard.cache and _caches.setdefault((shard.build, shard.cache), Cache(shard.cache))
+        index = Index(shard.path, cache=cache)
     except FileNotFoundError:
         raise _missing(shard) from None
     if (len(index), index.snapshot.generation) != (shard.rows, shard.generation):
@@ -107,7 +111,14 @@ Block = tuple[np.ndarray, np.ndarray]
 def search(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
     # The padding is dropped anyway, and k may be as large as all shards together.
     options = options | {"k": max(1, min(options["k"], shard.rows))}
-    return Answer.of(_hold(shard).index.search(block[0], allow=allow, **options))
+    held = _hold(shard)
+    if options["max_pages"] is None:
+        return Answer.of(held.index.search(block[0], allow=allow, **options))
+    filter_pages, least = held.querier.least_pages(options["k"], options["where"], allow)
+    if options["max_pages"] < max(filter_pages, 1):
+        answer = Answer(np.empty(0), np.empty(0, np.int64), np.zeros((len(block[0]), COUNTERS), np.int64))
+        return replace(answer, least_pages=least, is_refused=True)
+    return replace(Answer.of(held.index.search(block[0], allow=allow, **options)), least_pages=least)
 
 
 def search_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
@@ -115,7 +126,7 @@ def search_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np
 
 
 def count_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
-    plan = _hold(shard).counter.plan(Request(COUNT), options["where"], allow)
+    plan = _hold(shard).querier.plan(Request(COUNT), options["where"], allow)
     return Answer(np.empty(0), np.empty(0, np.int64), plan.count(*block, options["threads"]))
 
 

@@ -199,6 +199,11 @@ def as_longs(emit: Emitter, span: Span[Any]) -> Value:
     return _reinterpret(emit, span, 8)
 
 
+@instruction(Doubles)
+def as_doubles(emit: Emitter, span: Span[Any]) -> Value:
+    return _reinterpret(emit, span, 8)
+
+
 @effect
 def copy(emit: Emitter, source: Bytes, target: Bytes) -> None:
     """To the start of `target`, which must not overlap the source."""

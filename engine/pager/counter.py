@@ -1,19 +1,53 @@
 """The I/O counter: which distinct pages a query has needed."""
 
+import numpy as np
+
 from engine.kernels.compiler import inline, kernel
+from engine.kernels.outside import set_atomically
 from engine.kernels.scalars import count_ones, low_ones
 from engine.kernels.spans import Ints, Longs
 from engine.kernels.structs import Struct
 
+# The first columns of a query's counters. The search adds its own after them.
+NODE_PAGES, SKETCH_PAGES, LEAF_PAGES, OTHER_PAGES, LEAF_ROWS, DISK_ACCESSES, CACHE_MISSES = range(7)
+IO_COUNTERS = 7
 
-class PageSet(Struct):
-    """A bit per page. It lists its non-zero words, so emptying it costs no more than filling it did."""
 
+class Tally(Struct):
+    """A bit for each page of one file. It lists its non-zero words, so emptying costs what filling did."""
+
+    counters: Longs
     words: Longs
     used_words: Ints
     """One longer than `words`, so that adding needs no branch."""
     used: int
-    size: int
+    pages: int
+
+
+def bitmap_words(pages: int) -> int:
+    return pages // 64 + 1
+
+
+def new_tally(pages: int) -> Tally:
+    """With counters of its own."""
+    words = bitmap_words(pages)
+    return Tally(
+        counters=np.zeros(IO_COUNTERS, np.int64),
+        words=np.zeros(words, np.int64),
+        used_words=np.empty(words + 1, np.int32),
+    )
+
+
+def pages_in(bitmap: np.ndarray) -> np.ndarray:
+    """The numbers of the bits that are set, ascending."""
+    used = np.flatnonzero(bitmap)
+    bits = np.flatnonzero(np.unpackbits(bitmap[used].view(np.uint8), bitorder="little").view(np.bool_))
+    return np.asarray(used[bits >> 6] * 64 + (bits & 63))
+
+
+@inline
+def has_page(bitmap: Longs, page: int) -> int:
+    return bitmap[page >> 6] >> (page & 63) & 1
 
 
 @inline
@@ -23,40 +57,42 @@ def bits_in_word(word: int, first: int, last: int) -> int:
 
 
 @inline
-def add_pages(pages: PageSet, word: int, bits: int) -> int:
-    """Returns how many were new."""
-    before = pages.words[word]
-    pages.words[word] = before | bits
-    pages.used_words[pages.used] = word
-    pages.used += before == 0
+def count_word(tally: Tally, column: int, word: int, bits: int) -> None:
+    """Add the pages of one word, and count those that are new."""
+    before = tally.words[word]
+    tally.words[word] = before | bits
+    tally.used_words[tally.used] = word
+    tally.used += before == 0
     added = count_ones(bits & ~before)
-    pages.size += added
-    return added
+    tally.pages += added
+    tally.counters[column] += added
+
+
+@inline
+def count_pages(tally: Tally, column: int, first: int, last: int) -> None:
+    for word in range(first >> 6, (last >> 6) + 1):
+        count_word(tally, column, word, bits_in_word(word, first, last))
 
 
 @kernel
-def pages_missing(words: Longs, first: int, last: int) -> int:
+def pages_missing(bitmap: Longs, first: int, last: int) -> int:
     """How many of the pages `first` to `last` a bitmap lacks."""
     missing = 0
     for word in range(first >> 6, (last >> 6) + 1):
-        missing += count_ones(bits_in_word(word, first, last) & ~words[word])
+        missing += count_ones(bits_in_word(word, first, last) & ~bitmap[word])
     return missing
 
 
 @kernel
-def empty_into(pages: PageSet, union: PageSet) -> int:
-    """Move every page into `union`. Returns how many were new there."""
-    added = 0
-    for index in range(pages.used):
-        word = pages.used_words[index]
-        added += add_pages(union, word, pages.words[word])
-        pages.words[word] = 0
-    pages.used = pages.size = 0
-    return added
+def close_tally(tally: Tally, shared: Longs) -> None:
+    """Count the pages as disk accesses, and empty the tally.
 
-
-@inline
-def empty(pages: PageSet) -> None:
-    for index in range(pages.used):
-        pages.words[pages.used_words[index]] = 0
-    pages.used = pages.size = 0
+    Queries that share their reads, on any threads, instead set them in one bitmap, which the caller counts.
+    """
+    for index in range(tally.used):
+        word = tally.used_words[index]
+        if len(shared) and tally.words[word] & ~shared[word]:
+            set_atomically(shared, word, tally.words[word])
+        tally.words[word] = 0
+    tally.counters[DISK_ACCESSES] += 0 if len(shared) else tally.pages
+    tally.used = tally.pages = 0

@@ -1,178 +1,147 @@
-"""Reading pages from compiled code.
+"""Handing pages to compiled code.
 
-1. No byte of a page is used before `read_pages` has been called for it. That counts the page and,
-   the first time an open file meets it, checks its checksum.
-2. Maps are advised as random, so the OS reads nothing unasked. `announce` asks for pages ahead.
-3. Announcing starts only once a call has met an unchecked page, so warm queries make no system call.
-4. Threads share the two bitmaps without locks. A lost bit costs a repeated check, nothing more.
+1. Every byte of a file that is used has come from `read` or `read_page`.
+2. Those count each page once for a tally, and check it against its checksum whenever it is fetched:
+   from the map, the first time that the open file meets it; with a bounded cache, at every miss.
+3. A span is valid until its cursor reads again.
 """
 
-import mmap
-
-from engine.kernels.compiler import I32, I64, Emitter, Value, inline, instruction, kernel
-from engine.kernels.scalars import greater, lesser, lowest_one, quotient
-from engine.kernels.spans import Bytes, Ints, Longs, address_of
-from engine.kernels.structs import Struct
+from engine.kernels.compiler import inline, kernel
+from engine.kernels.outside import address_in, call_at
+from engine.kernels.scalars import lesser, quotient
+from engine.kernels.spans import Bytes, Ints, as_ints, copy, part
+from engine.pager.ahead import announce_now, request_announced
+from engine.pager.cache import copy_cached, keep
 from engine.pager.checksum import three_checksums
-from engine.pager.counter import PageSet, add_pages, bits_in_word, pages_missing
+from engine.pager.counter import CACHE_MISSES, Tally, bits_in_word, count_pages, count_word, has_page
+from engine.pager.state import (
+    CHECKSUM_BYTES,
+    Cursor,
+    DamagedPageError,
+    PageFile,
+    UnreadablePageError,
+    pages_under,
+    refuse,
+)
 
-# Linux cuts a longer request down to the device's readahead window, of which this is the default.
-REQUEST_BYTES = 128 << 10
-_OS_PAGE = mmap.PAGESIZE
-_WILL_NEED, _POPULATE_READ = mmap.MADV_WILLNEED, 22
-BULK_BYTES = 2 << 20
 
-
-class DamagedPageError(Exception):
-    """Raised by compiled code, with the page's number left in `PageFile.damaged_page`."""
-
-
-class PageFile(Struct):
-    """A mapped file. Each call works on its own copy, whose last five fields are its own."""
-
-    data: Bytes
-    bulk_data: Bytes
-    """The same file, mapped so that a fault reads BULK_BYTES as one huge page. Empty if it is not."""
-    block_size: int
-    checksums: Ints
-    checksums_page: int
-    checked: Longs
-    announced: Longs
-    newly_checked: int
-    reads_widely: int
-    """Whether the call expects to need most of the region that it scans."""
-    waiting_start: int
-    waiting_end: int
-    damaged_page: int
+@kernel
+def _read_from_file(file: PageFile, page: int, offset: int, out: Bytes) -> None:
+    """Bytes that `page` needs."""
+    while len(out):
+        size = call_at(file.system.read_at, file.descriptor, address_in(out), len(out), offset)
+        if size <= 0:
+            file.failed_page = page
+            if size < 0:
+                raise UnreadablePageError
+            raise DamagedPageError  # the file has been cut short
+        offset, out = offset + size, part(out, size, len(out) - size)
 
 
 @inline
-def pages_under(file: PageFile, offset: int, size: int) -> tuple[int, int]:
-    """The first and the last page of one or more bytes."""
-    return quotient(offset, file.block_size), quotient(offset + size - 1, file.block_size)
-
-
-@instruction(int)
-def _advise(emit: Emitter, data: Bytes, offset: int, size: int, advice: int) -> Value:
-    """0 if the OS took the advice."""
-    address = address_of(emit, Bytes.numba_type, data, offset, size)
-    return emit.sext(emit.call_named("madvise", I32, address, size, emit.trunc(advice, I32)), I64)
+def _checksums_of(file: PageFile, cursor: Cursor, first: int, count: int) -> Ints:
+    if not file.frames.sets:
+        return part(file.checksums, first, count)
+    room = part(cursor.room, len(cursor.room) - CHECKSUM_BYTES * count, CHECKSUM_BYTES * count)
+    _read_from_file(file, first, file.pages * file.block_size + CHECKSUM_BYTES * first, room)
+    return as_ints(room)
 
 
 @kernel
-def _request(file: PageFile, first: int, end: int) -> None:
-    stop = end * file.block_size
-    for offset in range(first * file.block_size & -_OS_PAGE, stop, REQUEST_BYTES):
-        _advise(file.data, offset, lesser(stop - offset, REQUEST_BYTES), _WILL_NEED)
-
-
-@kernel
-def request_announced(file: PageFile) -> None:
-    """Hand the waiting range, and the page that holds its checksums, to the OS."""
-    if file.waiting_end > file.waiting_start:
-        _request(file, file.waiting_start, file.waiting_end)
-        first = file.checksums_page + quotient(4 * file.waiting_start, file.block_size)
-        last = file.checksums_page + quotient(4 * file.waiting_end - 1, file.block_size)
-        for page in range(first, last + 1):
-            if not file.announced[page >> 6] >> (page & 63) & 1:
-                file.announced[page >> 6] |= 1 << (page & 63)
-                _request(file, page, page + 1)
-        file.waiting_start = file.waiting_end = 0
-
-
-@kernel
-def _announce(file: PageFile, first: int, last: int) -> None:
-    for word in range(first >> 6, (last >> 6) + 1):
-        wanted = bits_in_word(word, first, last) & ~file.announced[word]
-        file.announced[word] |= wanted
-        while wanted:
-            page = (word << 6) + lowest_one(wanted)
-            wanted &= wanted - 1
-            # Neighbours join one request, so dense candidates become a sequential scan.
-            if page != file.waiting_end:
-                request_announced(file)
-                file.waiting_start = page
-            file.waiting_end = page + 1
-
-
-@inline
-def announce(file: PageFile, first: int, last: int) -> None:
-    """Say that pages `first` to `last` will be read soon."""
-    if file.newly_checked:
-        _announce(file, greater(first, 0), lesser(last, file.checksums_page - 1))
-
-
-@kernel
-def read_in_bulk(file: PageFile, first: int, last: int, region_start: int, region_end: int) -> None:
-    """Read the untouched huge pages that hold these pages of a region, if the call reads much of it.
-
-    They cost the OS a quarter of the time per byte. That condition keeps the waste in proportion.
-    """
-    size = file.block_size
-    if not len(file.bulk_data) or not (file.reads_widely or file.newly_checked * size >= BULK_BYTES):
-        return
-    for offset in range(first * size & -BULK_BYTES, (last + 1) * size, BULK_BYTES):
-        low, high = quotient(offset + size - 1, size), quotient(offset + BULK_BYTES, size) - 1
-        is_inside = low <= high and region_start <= low and (3 * low + high) >> 2 < region_end
-        is_untouched = (
-            is_inside and high < file.checksums_page and pages_missing(file.announced, low, high) > high - low
-        )
-        if is_untouched and _advise(file.bulk_data, offset, BULK_BYTES, _POPULATE_READ) == 0:
-            for word in range(low >> 6, (high >> 6) + 1):
-                file.announced[word] |= bits_in_word(word, low, high)
-
-
-@kernel
-def refuse(file: PageFile, page: int) -> None:
-    """Stop the call: this page cannot be right."""
-    file.damaged_page = page
-    raise DamagedPageError
-
-
-@kernel
-def _check(file: PageFile, first: int, last: int) -> None:
-    _announce(file, first, last)
+def _fetch(file: PageFile, tally: Tally, cursor: Cursor, first: int, content: Bytes) -> bool:
+    """Bring in consecutive pages, none of which is at hand. False if one is refused."""
+    size, is_sound = file.block_size, True
+    count = quotient(len(content), size)
+    announce_now(file, first, first + count - 1)
     request_announced(file)
-    page = first
-    while page <= last:
-        if file.checked[page >> 6] >> (page & 63) & 1:
-            page += 1
-            continue
-        checksums = three_checksums(file.data, file.block_size, page, last)
-        for number in range(lesser(3, last + 1 - page)):
-            if checksums[number] != file.checksums[page] & 0xFFFFFFFF:
+    if file.frames.sets:
+        _read_from_file(file, first, first * size, content)
+    expected = _checksums_of(file, cursor, first, count)
+    for group in range(0, count, 3):
+        found = three_checksums(content, size, group, count - 1)
+        for index in range(group, lesser(group + 3, count)):
+            page = first + index
+            if found[index - group] != expected[index] & 0xFFFFFFFF:
                 refuse(file, page)
-            file.checked[page >> 6] |= 1 << (page & 63)
-            file.newly_checked, page = file.newly_checked + 1, page + 1
+                is_sound = False
+            elif file.frames.sets:
+                keep(file.frames, file.first_tag + page, cursor.worth, part(content, index * size, size))
+            else:
+                file.checked[page >> 6] |= 1 << (page & 63)
+            tally.counters[CACHE_MISSES] += 1 - has_page(tally.words, page)
+    file.fetched += count
+    return is_sound
 
 
 @inline
-def check_page(file: PageFile, page: int) -> None:
-    """Make a page safe to use, without counting it."""
-    if not file.checked[page >> 6] >> (page & 63) & 1:
-        _check(file, page, page)
+def _take_if_at_hand(file: PageFile, cursor: Cursor, page: int, content: Bytes) -> bool:
+    if file.frames.sets:
+        return copy_cached(file.frames, file.first_tag + page, cursor.worth, content)
+    return has_page(file.checked, page) == 1
+
+
+@kernel
+def _gather(file: PageFile, tally: Tally, cursor: Cursor, first: int, last: int) -> Bytes:
+    """Pages `first` to `last`, of which some may have to be fetched."""
+    size, count, tag = file.block_size, last + 1 - first, file.first_tag + first
+    if file.frames.sets and cursor.start <= tag and tag + count <= cursor.end:
+        count_pages(tally, cursor.column, first, last)
+        return part(cursor.room, (tag - cursor.start) * size, count * size)
+    content = (
+        part(cursor.room, 0, count * size)
+        if file.frames.sets
+        else part(file.mapped, first * size, count * size)
+    )
+    cursor.end, missing, is_sound = 0, 0, True
+    for index in range(count + 1):
+        if index < count and not _take_if_at_hand(
+            file, cursor, first + index, part(content, index * size, size)
+        ):
+            missing += 1
+        elif missing:
+            start = index - missing
+            is_sound &= _fetch(
+                file, tally, cursor, first + start, part(content, start * size, missing * size)
+            )
+            missing = 0
+    cursor.start, cursor.end = tag, tag + count * is_sound
+    count_pages(tally, cursor.column, first, last)
+    return content
 
 
 @inline
-def check_pages(file: PageFile, first: int, last: int) -> None:
-    for page in range(first, last + 1):
-        check_page(file, page)
+def read_page(file: PageFile, tally: Tally, cursor: Cursor, page: int) -> Bytes:
+    if not has_page(file.checked, page):
+        return _gather(file, tally, cursor, page, page)
+    count_word(tally, cursor.column, page >> 6, 1 << (page & 63))
+    return part(file.mapped, page * file.block_size, file.block_size)
 
 
 @inline
-def read_page(file: PageFile, pages: PageSet, page: int) -> int:
-    """`read_pages` for one page."""
-    check_page(file, page)
-    return add_pages(pages, page >> 6, 1 << (page & 63))
-
-
-@inline
-def read_pages(file: PageFile, pages: PageSet, first: int, last: int) -> int:
-    """Make pages `first` to `last` safe to use and add them to the set. Returns how many were new."""
-    added = 0
+def read(file: PageFile, tally: Tally, cursor: Cursor, offset: int, size: int) -> Bytes:
+    """One or more bytes of the file, and no more than the cursor was made for."""
+    first, last = pages_under(file, offset, size)
     for word in range(first >> 6, (last >> 6) + 1):
         bits = bits_in_word(word, first, last)
         if bits & ~file.checked[word]:
-            _check(file, first, last)
-        added += add_pages(pages, word, bits)
-    return added
+            return part(_gather(file, tally, cursor, first, last), offset - first * file.block_size, size)
+        count_word(tally, cursor.column, word, bits)
+    return part(file.mapped, offset, size)
+
+
+@kernel
+def copy_out(file: PageFile, tally: Tally, cursor: Cursor, offset: int, out: Bytes) -> None:
+    """Fill `out`, which may have any length, from this offset on."""
+    step = len(out)
+    if file.frames.sets:
+        step = (quotient(len(cursor.room), file.block_size + CHECKSUM_BYTES) - 1) * file.block_size
+    while len(out):
+        size = lesser(step, len(out))
+        copy(read(file, tally, cursor, offset, size), out)
+        offset, out = offset + size, part(out, size, len(out) - size)
+
+
+@inline
+def is_in_memory(file: PageFile, page: int) -> bool:
+    """Whether reading this page is known to need no device."""
+    return has_page(file.announced if file.frames.sets else file.checked, page) == 1

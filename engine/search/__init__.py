@@ -1,7 +1,10 @@
-"""The search that both trees and every kind of query share.
+"""The compiled search, which both trees and every kind of query share. `engine.planning` calls it.
 
-Compiled, from the top down: `driver` runs queries over one segment; `traversal` walks its nodes;
-`runs` scans sketches; `survivors` checks fine sketches; `settle` reads leaves and keeps hits.
-`reach` tightens a query's reach; `screening` and `packing` serve filters, and `budgets` serves
-`max_pages`. Python's side is `request`, `routes`, `tasks` and `plan`.
+driver.py      takes some queries through one segment
+finding/       finds the rows that may be wanted: the *candidates*
+measuring.py   reads a candidate's leaf, measures it, and keeps it if it is a hit
+query.py       one query's state, made of that in the five files below
+  hits.py, reach.py, probe.py, allowance.py, admission.py
+task.py        what is asked
+watch.py       lets a long call be interrupted
 """

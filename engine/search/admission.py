@@ -2,39 +2,55 @@
 
 from engine.kernels.compiler import inline
 from engine.kernels.scalars import count_ones, low_ones
-from engine.search.state import Query, Task
+from engine.kernels.spans import Ints, Longs
+from engine.kernels.structs import Struct
+
+
+class Filter(Struct):
+    allowed: Longs
+    """A bit per position, and a spare word. Empty if every row is allowed."""
+    allowed_before: Ints
+    """For each word of `allowed`, the bits set in earlier ones."""
+    listed: Longs
+    """If not empty, the only allowed positions: so few that the tree may not be worth reading."""
+
+
+class Window(Struct):
+    """The positions that one query wants. A self-join looks only at later rows."""
+
+    start: int
+    end: int
 
 
 @inline
-def allowed_bits(task: Task, start: int, end: int) -> int:
+def allowed_bits(rows: Filter, start: int, end: int) -> int:
     """A bit for each of up to 64 positions from `start`."""
     bits = low_ones(end - start)
-    if len(task.allowed):
+    if len(rows.allowed):
         word, shift = start >> 6, start & 63
-        low = task.allowed[word] >> shift & low_ones(64 - shift)
-        bits &= low | task.allowed[word + 1] << (63 - shift) << 1
+        low = rows.allowed[word] >> shift & low_ones(64 - shift)
+        bits &= low | rows.allowed[word + 1] << (63 - shift) << 1
     return bits
 
 
 @inline
-def window_bits(query: Query, start: int) -> int:
-    return low_ones(query.window_end - start) & ~low_ones(query.window_start - start)
+def _allowed_below(rows: Filter, position: int) -> int:
+    word = position >> 6
+    return rows.allowed_before[word] + count_ones(rows.allowed[word] & low_ones(position & 63))
 
 
 @inline
-def _allowed_below(task: Task, position: int) -> int:
-    return task.allowed_before[position >> 6] + count_ones(
-        task.allowed[position >> 6] & low_ones(position & 63)
-    )
-
-
-@inline
-def allowed_between(task: Task, start: int, end: int) -> int:
-    if len(task.allowed):
-        return _allowed_below(task, end) - _allowed_below(task, start)
+def allowed_between(rows: Filter, start: int, end: int) -> int:
+    if len(rows.allowed):
+        return _allowed_below(rows, end) - _allowed_below(rows, start)
     return end - start
 
 
 @inline
-def overlaps_window(query: Query, start: int, end: int) -> bool:
-    return (start < query.window_end) & (end > query.window_start)
+def window_bits(window: Window, start: int) -> int:
+    return low_ones(window.end - start) & ~low_ones(window.start - start)
+
+
+@inline
+def overlaps(window: Window, start: int, end: int) -> bool:
+    return (start < window.end) & (end > window.start)

@@ -1,32 +1,54 @@
-"""Bringing a query's reach down: to its limit, or to what upper bounds promise."""
+"""A query's reach: in the bounding space, nothing with a greater lower bound is wanted. It only falls."""
 
-from engine.kernels.compiler import inline, kernel
+import math
+
+from engine.kernels.compiler import inline
 from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, minimum, shifted_up, splat, store
 from engine.kernels.scalars import greater, lesser, lowest_one, ranked
-from engine.kernels.spans import Floats, Longs
-from engine.kernels.tiles import THRESHOLD
-from engine.search.state import BY_TREE, HITS, UNPROVEN, Query, Search
-from engine.sketch.model import BITS, PRINCIPAL
-from engine.sketch.principal import coarse_threshold
-from engine.sketch.space import length_of_distance, widened
+from engine.kernels.spans import Floats, Longs, part
+from engine.kernels.structs import Struct
+from engine.sketch.model import Shape
+from engine.sketch.space import UNBOUNDED, length_of_distance, widened
+
+# Inserting into a longer list costs more than the leaves that it saves.
+MOST_UPPER_BOUNDS = 256
 
 
-@kernel
-def tighten(search: Search, query: Query) -> None:
-    """Bring the reach, and what follows from it, down to the query's limit."""
-    task, shape, limit = search.task, search.task.segment.model.shape, query.limit
-    if task.eps > 0.0 and query.counters[HITS] == task.k:
-        # Any row left out is then within a factor of 1 + eps, on either side of zero.
-        limit /= 1.0 + task.eps if limit > 0.0 else 1.0 - lesser(task.eps, 0.5)
-        query.counters[UNPROVEN] |= limit < query.limit
-    length = length_of_distance(shape, limit, query.product_unit)
-    query.reach = lesser(query.reach, widened(shape, length, query.slack))
-    if search.route != BY_TREE:
-        return
-    if shape.sketch == PRINCIPAL:
-        query.probe[THRESHOLD] = coarse_threshold(shape, query.terms, lesser(query.reach, query.cutoff))
-    elif shape.sketch == BITS:
-        query.probe[THRESHOLD] = -int(lesser(limit, 1e9))
+class Reach(Struct):
+    length: float
+    slack: float
+    """What rounding can add to a length from this query."""
+    product_unit: float
+    certain: float
+    """A row whose upper bound is within this can be counted unread."""
+    cutoff: float
+    """A budget has given up rows with a bound from here up, so a scan need not find more."""
+    upper_bounds: Floats
+    """The k least so far, ascending. Empty if they are not kept."""
+    room: Floats
+
+
+@inline
+def reset_reach(reach: Reach, upper_bounds: int) -> None:
+    reach.length, reach.slack, reach.product_unit = UNBOUNDED, UNBOUNDED, 1.0
+    reach.certain, reach.cutoff = 0.0, math.inf
+    reach.upper_bounds = part(reach.room, 0, (upper_bounds + LANES - 1) & -LANES)
+    for at in range(0, upper_bounds, LANES):
+        store(reach.upper_bounds, at, splat(math.inf))
+
+
+@inline
+def reach_to(reach: Reach, shape: Shape, limit: float) -> None:
+    """Bring it down to a distance in the metric's own units."""
+    length = length_of_distance(shape, limit, reach.product_unit)
+    reach.length = lesser(reach.length, widened(shape, length, reach.slack))
+
+
+@inline
+def set_certain(reach: Reach, shape: Shape, radius: float) -> None:
+    if reach.slack < UNBOUNDED:
+        length = length_of_distance(shape, radius, reach.product_unit)
+        reach.certain = lesser((length - reach.slack) / (1.0 + shape.relative_slack), UNBOUNDED)
 
 
 @inline
@@ -52,19 +74,18 @@ def _keep_least(ascending: Floats, values: Lanes, chosen: int) -> None:
 
 
 @inline
-def keep_upper_bounds(search: Search, query: Query, bounds: Lanes, chosen: int) -> None:
-    """Bring the reach down to what these rows, none of which was given before, promise."""
-    shape = search.task.segment.model.shape
-    _keep_least(query.upper_bounds, bounds, chosen)
+def keep_upper_bounds(reach: Reach, shape: Shape, k: int, bounds: Lanes, chosen: int) -> None:
+    """Bring it down to what these rows, none of which was given before, promise."""
+    _keep_least(reach.upper_bounds, bounds, chosen)
     # Once to cover those k rows' ideal distances, and again for whatever ties with them.
-    ideal = widened(shape, query.upper_bounds[search.task.k - 1], query.slack)
-    query.reach = lesser(query.reach, widened(shape, ideal, query.slack))
+    ideal = widened(shape, reach.upper_bounds[k - 1], reach.slack)
+    reach.length = lesser(reach.length, widened(shape, ideal, reach.slack))
 
 
 @inline
-def keep_within_reach(query: Query, rows: Longs, count: int) -> int:
+def keep_within_reach(reach: Reach, rows: Longs, count: int) -> int:
     """Of `count` rows `ranked` by lower bound, move those within reach to the front. Returns how many."""
-    farthest, kept = ranked(query.reach, 0xFFFFFFFF), 0
+    farthest, kept = ranked(reach.length, 0xFFFFFFFF), 0
     for index in range(count):
         row = rows[index]
         rows[kept] = row

@@ -3,27 +3,36 @@
 from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.scalars import greater, lesser, quotient
 from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, part
-from engine.pager.reading import PageFile, check_page, refuse
+from engine.pager.file import Reader, begin_reading
+from engine.pager.reading import read_page
+from engine.pager.state import refuse
 from engine.segment.layout import Header, Regions
 
 
 @inline
-def _item(file: PageFile, first_page: int, index: int, size: int) -> Bytes:
-    check_page(file, first_page + quotient(index * size, file.block_size))
-    return part(file.data, first_page * file.block_size + index * size, size)
+def _item(reader: Reader, first_page: int, index: int, size: int) -> Bytes:
+    pages = quotient(index * size, reader.file.block_size)
+    content = read_page(reader.file, reader.tally, reader.cursor, first_page + pages)
+    return part(content, index * size - pages * reader.file.block_size, size)
 
 
 @inline
-def _position_ranked(file: PageFile, header: Header, regions: Regions, rank: int) -> int:
-    position = as_ints(_item(file, regions.lookup, rank, 4))[0]
+def _position_ranked(reader: Reader, header: Header, regions: Regions, rank: int) -> int:
+    position = as_ints(_item(reader, regions.lookup, rank, 4))[0]
     if not 0 <= position < header.positions:
-        refuse(file, regions.lookup + quotient(4 * rank, file.block_size))
+        refuse(reader.file, regions.lookup + quotient(4 * rank, reader.file.block_size))
     return position
 
 
+@inline
+def _id_at(reader: Reader, regions: Regions, position: int) -> int:
+    return as_longs(_item(reader, regions.ids, position, 8))[0]
+
+
 @EntryPoint
-def find_positions(file: PageFile, header: Header, regions: Regions, ids: Longs, out: Longs) -> None:
+def find_positions(reader: Reader, header: Header, regions: Regions, ids: Longs, out: Longs) -> None:
     """Write each id's position, or -1."""
+    begin_reading(reader, False)
     low = 0
     for index in range(len(ids)):
         wanted, out[index] = ids[index], -1
@@ -40,14 +49,11 @@ def find_positions(file: PageFile, header: Header, regions: Regions, ids: Longs,
         low = greater(low, header.rows - 1 - (header.greatest_id - wanted))
         while low < high:
             middle = (low + high) >> 1
-            if (
-                as_longs(_item(file, regions.ids, _position_ranked(file, header, regions, middle), 8))[0]
-                < wanted
-            ):
+            if _id_at(reader, regions, _position_ranked(reader, header, regions, middle)) < wanted:
                 low = middle + 1
             else:
                 high = middle
-        position = _position_ranked(file, header, regions, low)
+        position = _position_ranked(reader, header, regions, low)
         has_gaps = header.greatest_id - header.least_id >= header.rows
-        if not has_gaps or as_longs(_item(file, regions.ids, position, 8))[0] == wanted:
+        if not has_gaps or _id_at(reader, regions, position) == wanted:
             out[index] = position

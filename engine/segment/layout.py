@@ -102,11 +102,12 @@ def pack_header(header: Header) -> tuple[np.ndarray, int]:
     return block, checksum
 
 
-def unpack_header(path: Path, content: np.ndarray, checksum: int) -> Header:
-    """Read the header of a whole file, which must be the one that `checksum` identifies."""
+def unpack_header(path: Path, sector: bytes, size: int, checksum: int) -> Header:
+    """From the first sector of a file of `size` bytes, which must be the one that `checksum` identifies."""
+    content = np.frombuffer(sector, np.uint8)
     if len(content) < SECTOR:
         raise CorruptIndexError(f"{path}: page 0 is cut short")
-    header = Header.from_buffer_copy(content[:SECTOR].tobytes())
+    header = Header.from_buffer_copy(sector)
     if header.magic != MAGIC:
         raise CorruptIndexError(f"{path}: page 0 does not start like a nearpage segment")
     if _checksum(content) != content[SECTOR - 8 : SECTOR].view("<i8")[0]:
@@ -118,9 +119,7 @@ def unpack_header(path: Path, content: np.ndarray, checksum: int) -> Header:
     if _checksum(content) != checksum:
         raise CorruptIndexError(f"{path}: page 0 is not that of the segment which the catalog names")
     expected = regions_of(header).end * header.block_size
-    if len(content) != expected:
-        page = min(len(content), expected) // header.block_size
-        raise CorruptIndexError(
-            f"{path} has {len(content)} bytes, not {expected}: it goes wrong at page {page}"
-        )
+    if size != expected:
+        page = min(size, expected) // header.block_size
+        raise CorruptIndexError(f"{path} has {size} bytes, not {expected}: it goes wrong at page {page}")
     return header

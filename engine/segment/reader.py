@@ -8,62 +8,40 @@ from typing import Self
 import numpy as np
 
 from engine.errors import CorruptIndexError
-from engine.kernels.structs import Struct
-from engine.pager.checksum import block_checksums
+from engine.pager.cache import Cache
+from engine.pager.file import Opening, PagedFile, Reader
 from engine.pager.geometry import SECTOR
-from engine.pager.mapping import MappedPages, map_file
-from engine.pager.reading import PageFile
 from engine.pager.writing import MemorySink
 from engine.segment.assembly import Assembly
 from engine.segment.finding import find_positions
-from engine.segment.layout import NO_ROOT, PADDING_ID, Header, Regions, node_shape, regions_of, unpack_header
+from engine.segment.layout import NO_ROOT, PADDING_ID, Header, regions_of, unpack_header
+from engine.segment.pages import ID_BYTES, SegmentView
 from engine.segment.spool import records_of
 from engine.settings import Settings
 from engine.sketch.fit import model_without_tree
-from engine.sketch.model import Model, model_over
-from engine.trees.nodes import NodeShape
+from engine.sketch.model import model_bytes, model_over
+from engine.trees.dispatch import node_shape
 
 _CHUNK_BYTES = 8 << 20
-
-
-class SegmentView(Struct):
-    """A segment as compiled code reads it."""
-
-    file: PageFile
-    regions: Regions
-    model: Model
-    nodes: NodeShape
-    rows: int
-    positions: int
-    runs: int
-    node_count: int
-    root: int
 
 
 class Segment:
     """Immutable, and safe to share between threads. Its file is unmapped when the last reference goes."""
 
-    def __init__(self, header: Header, pages: MappedPages, dtype: str) -> None:
+    def __init__(self, header: Header, pages: PagedFile, dtype: str) -> None:
         self.header, self.pages, self.regions = header, pages, regions_of(header)
-        self.path, self.bytes = pages.path, len(pages.data)
+        self.path, self.bytes = pages.path, pages.bytes
         self.rows, self.positions, self.height = header.rows, header.positions, header.height
         self._dtype = np.dtype(dtype)
-        regions, shape = self.regions, header.shape
-        leaves = pages.blocks[regions.leaves : regions.ids, : regions.page_size * shape.row_bytes]
-        self._leaves = leaves.view(f"V{shape.row_bytes}")  # NumPy copies one item much faster than a row
-        self._ids = self._region(regions.ids).view("<i8")[: self.positions]
-        self._lookup = self._region(regions.lookup).view("<u4")[: self.rows]
 
     @classmethod
-    def open(cls, path: Path, settings: Settings, checksum: int) -> Self:
-        """Map the file that `checksum` identifies. Only its header is read."""
-        content = map_file(path)
-        header = unpack_header(path, np.frombuffer(content, np.uint8), checksum)
-        return cls(
-            header,
-            MappedPages(path, content, header.block_size, regions_of(header).checksums),
-            settings.dtype,
-        )
+    def open(cls, path: Path, settings: Settings, checksum: int, cache: Cache | None = None) -> Self:
+        """Open the file that `checksum` identifies. Only its header is read."""
+        with Opening(path) as file:
+            header = unpack_header(path, file.peek(0, SECTOR), file.size, checksum)
+            return cls(
+                header, file.paged(header.block_size, regions_of(header).checksums, cache), settings.dtype
+            )
 
     @classmethod
     def of_rows(cls, vectors: np.ndarray, ids: np.ndarray, settings: Settings) -> Self:
@@ -86,11 +64,8 @@ class Segment:
         assembly.add_rows(records, np.arange(len(ids)), padding=0)
         assembly.finish([np.argsort(ids).astype("<u4")])
         return cls(
-            header, MappedPages(None, sink.content, header.block_size, regions.checksums), settings.dtype
+            header, PagedFile(None, sink.content, header.block_size, regions.checksums), settings.dtype
         )
-
-    def _region(self, first_page: int) -> np.ndarray:
-        return self.pages.blocks[first_page:].reshape(-1)
 
     @functools.cached_property
     def view(self) -> SegmentView:
@@ -98,46 +73,40 @@ class Segment:
         return SegmentView(
             file=self.pages.view,
             regions=self.regions,
-            model=model_over(header.shape, self._region(self.regions.model)),
+            model=model_over(header.shape, np.empty(model_bytes(header.shape), np.uint8)),
             nodes=node_shape(header.tree, header.shape),
-            rows=header.rows,
             positions=header.positions,
             runs=header.runs,
             node_count=header.nodes,
             root=header.root,
         )
 
+    def _items(
+        self, first_page: int, size: int, numbers: np.ndarray, reader: Reader | None = None
+    ) -> np.ndarray:
+        """The bytes of some items of a region, in which none straddles a page."""
+        pages, places = np.divmod(np.asarray(numbers, np.int64), self.header.block_size // size)
+        starts = (first_page + pages) * self.header.block_size + places * size
+        return self.pages.gather(starts, np.full(len(starts), size), reader)
+
     def nodes(self) -> np.ndarray:
         """Every node, as a row of float32 words."""
-        self.pages.check(np.arange(self.regions.nodes, self.regions.checksums))
         words = self.view.nodes.words
-        return self._region(self.regions.nodes).view("<f4")[: self.header.nodes * words].reshape(-1, words)
+        content = self.pages.read(self.regions.nodes * self.header.block_size, 4 * words * self.header.nodes)
+        return content.view("<f4").reshape(-1, words)
 
-    def ids_at(self, positions: np.ndarray) -> np.ndarray:
-        positions = np.asarray(positions, np.int64)
-        self.pages.check(self.regions.ids + positions // (self.header.block_size // 8))
-        ids: np.ndarray = self._ids[positions]
-        return ids
+    def ids_at(self, positions: np.ndarray, reader: Reader | None = None) -> np.ndarray:
+        return self._items(self.regions.ids, ID_BYTES, positions, reader).view("<i8")
 
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
-        leaves, places = np.divmod(np.asarray(positions, np.int64), self.regions.page_size)
-        self.pages.check(self.regions.leaves + leaves)
-        rows: np.ndarray = self._leaves[leaves, places][..., None].view(self._dtype)
-        return rows
+        content = self._items(self.regions.leaves, self.header.shape.row_bytes, positions)
+        return content.view(self._dtype).reshape(-1, self.header.shape.columns)
 
-    def _positions_ranked(self, ranks: np.ndarray) -> np.ndarray:
-        pages = self.regions.lookup + ranks // (self.header.block_size // 4)
-        self.pages.check(pages)
-        positions: np.ndarray = self._lookup[ranks].astype(np.int64)
-        if len(positions) and positions.max() >= self.positions:
-            raise self.pages.damage(int(pages[positions.argmax()]))
-        return positions
-
-    def positions_of(self, ids: np.ndarray) -> np.ndarray:
-        """Where each id lies, or -1."""
+    def positions_of(self, ids: np.ndarray, reader: Reader | None = None) -> np.ndarray:
+        """Where each id lies, or -1. `reader` is one of `pages`, to count with."""
         ids = np.ascontiguousarray(ids, np.int64)
         positions = np.empty(len(ids), np.int64)
-        self.pages.read_with(find_positions, self.header, self.regions, ids, positions)
+        self.pages.call(find_positions, self.header, self.regions, ids, positions, reader=reader)
         return positions
 
     def chunks(
@@ -158,30 +127,21 @@ class Segment:
         regions = self.regions
         for first_page, per_page in (
             (regions.leaves, regions.page_size),
-            (regions.ids, self.header.block_size // 8),
+            (regions.ids, self.header.block_size // ID_BYTES),
         ):
             pages = first_page + positions // per_page
-            damaged = self._damaged(int(pages[0]), int(pages[-1]) + 1) if len(pages) else []
+            damaged = list(self.pages.damaged_pages(int(pages[0]), int(pages[-1]) + 1)) if len(pages) else []
             for page in damaged:
                 on_damage(f"{self.pages.damage(page)}: {np.count_nonzero(pages == page)} rows are lost")
             positions = positions[~np.isin(pages, damaged)]
         return positions
 
-    def _damaged(self, first: int, end: int) -> list[int]:
-        self.pages.expect(first, end)
-        found = block_checksums(self.pages.blocks[first:end], self.header.block_size)
-        return [first + page for page in np.flatnonzero(found != self.pages.checksums[first:end]).tolist()]
-
     def problems(self) -> list[str]:
         """Check every byte of the file, and that the look-up lists each row once, in order of id."""
-        block_size, table = self.header.block_size, self._region(self.regions.checksums)
-        step = max(1, _CHUNK_BYTES // block_size)
-        self.pages.expect(self.regions.checksums, self.regions.end)
-        damaged = [0] if self.pages.blocks[0, SECTOR:].any() else []
-        if block_checksums(table, len(table))[0] != self.header.table_checksum:
+        damaged = [] if self.pages.is_blank(SECTOR, self.header.block_size) else [0]
+        if self.pages.table_checksum() != self.header.table_checksum:
             damaged.append(self.regions.checksums)
-        for first in range(1, self.regions.checksums, step):
-            damaged += self._damaged(first, min(first + step, self.regions.checksums))
+        damaged += self.pages.damaged_pages(1, self.regions.checksums)
         if damaged:
             return [str(self.pages.damage(page)) for page in damaged]
         try:
@@ -192,14 +152,20 @@ class Segment:
     def _lookup_problems(self) -> list[str]:
         step, previous, real = _CHUNK_BYTES // 8, self.header.least_id - 1, 0
         for start in range(0, self.rows, step):
-            ids = self.ids_at(self._positions_ranked(np.arange(start, min(start + step, self.rows))))
+            positions = self._items(self.regions.lookup, 4, np.arange(start, min(start + step, self.rows)))
+            if (is_outside := positions.view("<u4") >= self.positions).any():
+                rank = start + int(is_outside.argmax())
+                raise self.pages.damage(self.regions.lookup + 4 * rank // self.header.block_size)
+            ids = self.ids_at(positions.view("<u4"))
             if ids[0] <= previous or (ids[1:] <= ids[:-1]).any():
                 return [
                     f"{self.path}: the look-up from page {self.regions.lookup} is out of order, or repeats"
                 ]
             previous = int(ids[-1])
         for start in range(0, self.positions, step):
-            real += int(np.count_nonzero(self._ids[start : start + step] != PADDING_ID))
+            real += int(
+                np.count_nonzero(self.ids_at(np.arange(start, min(start + step, self.positions))) >= 0)
+            )
         if real != self.rows or previous != self.header.greatest_id:
             return [f"{self.path}: the ids from page {self.regions.ids} disagree with the header"]
         return []

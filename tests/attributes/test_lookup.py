@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from engine.attributes.blocks import BlockFile, BlockFileWriter
 from engine.attributes.lookup import Lookup, places_in, write_lookup
 from engine.attributes.sorting import sorted_pairs
+from engine.pager.blocks import BlockFile, BlockFileWriter
 from engine.system.files import OutputFile
 
 
@@ -34,14 +34,14 @@ def test_a_tree_finds_every_match_and_nothing_else(tmp_path, count, height):
         writer.write(np.ones(700, np.uint8))
         shape = write_lookup(writer, np.array_split(pairs_of(values), 5))
         checksum = writer.finish({})
-    lookup = Lookup(BlockFile(tmp_path / "tree", checksum), shape)
+    lookup = Lookup(BlockFile(tmp_path / "tree", checksum).pages, shape)
     wanted = np.array([*range(-count - 1, count + 1), 2**63 - 1])
-    records, trail = lookup.probe(wanted)
-    assert trail.shape[1] == height
-    assert records.tolist() == [values.tolist().index(v) if v in values else -1 for v in wanted]
-    found = [
-        pair for places, rows in lookup.matches(wanted) for pair in zip(rows, wanted[places], strict=True)
+    assert shape.height == height
+    assert lookup.records_of(wanted).tolist() == [
+        values.tolist().index(v) if v in values else -1 for v in wanted
     ]
+    rounds = (zip(lookup.records_of(wanted, skipped), wanted, strict=True) for skipped in range(12))
+    found = [(record, value) for pairs in rounds for record, value in pairs if record >= 0]
     assert sorted(found) == list(enumerate(values))
 
 

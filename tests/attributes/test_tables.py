@@ -12,6 +12,7 @@ import pytest
 import engine
 from engine.attributes import nested, table, writer
 from engine.catalog import Store, merging
+from engine.pager.counter import CACHE_MISSES, OTHER_PAGES
 
 MOMENT = datetime.datetime(2020, 1, 2, 3, 4, 5, 6)
 COLUMNS = {
@@ -171,10 +172,9 @@ def test_details_counts_the_blocks_that_it_reads(tmp_path, monkeypatch):
 
     def touched():
         """The blocks whose checksums were tested since the last call, which no reader can skip."""
-        count = sum(
-            int(np.bitwise_count(pages._checked.view(np.uint64)).sum()) for pages in snapshot.column_pages
-        )
-        for pages in snapshot.column_pages:
+        files = [*snapshot.column_pages, *(part.segment.pages for part in snapshot.stored)]
+        count = sum(int(np.bitwise_count(pages._checked.view(np.uint64)).sum()) for pages in files)
+        for pages in files:
             pages.forget()
         return count
 
@@ -182,14 +182,17 @@ def test_details_counts_the_blocks_that_it_reads(tmp_path, monkeypatch):
     alone = []
     touched()
     for query in queries:
-        alone.append(snapshot.details(query).distinct_blocks)
+        alone.append(snapshot.details(query).counters[0, OTHER_PAGES])
         assert touched() == alone[-1] <= snapshot.details_pages(len(query)) <= 12 * len(query)
     flat = np.concatenate(queries)
     details = snapshot.details(flat, np.cumsum([0, *map(len, queries)]))
-    assert (details.blocks.tolist(), details.distinct_blocks) == (alone, touched())
+    assert details.counters[:, OTHER_PAGES].tolist() == alone
+    assert details.counters[:, CACHE_MISSES].sum() == touched()
     assert details().to_pydict() == {"key": labels(flat)["keys"], **labels(flat)["attributes"]}
     assert touched() == 0
-    assert snapshot.select("note = ''").pages == touched() > 0
+    for selection in ({"where": "note = ''"}, {"where": "note <> ''"}, {"allow": ids[:2995:7]}):
+        reads = snapshot.select(**selection).take_reads()
+        assert reads.pages >= reads.misses == touched() > 0
 
 
 def test_columns_outlive_the_index_and_pickle_without_other_rows(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from engine.cli import batches, pairs
-from engine.search import plan
+from engine.planning import plan
 
 
 def nearest(distances, k):

@@ -146,7 +146,7 @@ def test_bad_queries_are_named(pair, client):
     for call, message in [
         (lambda: many.search([[0, 0, 0, 0], [0, np.nan, 0, 0]]), "row 1"),
         (lambda: many.search(QUERIES, where="decade = 1"), "decade"),
-        (lambda: many.search(QUERIES, max_pages=2), "one for each shard"),
+        (lambda: many.search(QUERIES, max_pages=2), "give at least"),
         (lambda: many.get([IDS[0], 1]), "id 1"),
         (lambda: many.ids_of(["nobody"]), "nobody"),
         (lambda: distributed.open(one.path, client=client), "not a sharded index"),
@@ -391,3 +391,32 @@ def test_a_killed_workers_half_built_shard_is_built_again(client, tmp_path, npy)
     assert distributed.verify(tmp_path / "many").ok
     assert len(list((tmp_path / "many").glob("*/*"))) == 3
     client.wait_for_workers(2, timeout=60)
+
+
+@pytest.mark.parametrize("options", [{}, {"where": "year < 20"}, {"allow": IDS[::3]}])
+def test_a_budget_too_small_for_the_shards_names_one_that_finds_hits(client, tmp_path, options):
+    rows, attributes = RANDOM.normal(size=(COUNT, 48)), {"year": np.arange(COUNT) % 30}
+    labels = {"ids": IDS, "attributes": attributes, "block_size": 512}
+    np.save(tmp_path / "rows.npy", rows)
+    with distributed.build(
+        tmp_path / "many", tmp_path / "rows.npy", client=client, shards=4, **labels
+    ) as many:
+        with pytest.raises(engine.InvalidInputError, match="give at least") as refusal:
+            many.search(rows[:50], 3, max_pages=50, **options)
+        least = int(str(refusal.value).split()[-1])
+        with pytest.raises(engine.InvalidInputError, match=f"give at least {least}"):
+            many.search(rows[:50], 3, max_pages=3, **options)
+        result = many.search(rows[:50], 3, max_pages=least, **options)
+        assert result.counts.min() > 0 and result.io.pages.max() <= least
+
+
+def test_workers_keep_to_a_cache(client, pair):
+    many, one = pair
+    with distributed.open(many.path, client=client, cache="4KiB") as bounded:
+        for _ in range(2):
+            result = bounded.search(QUERIES, 5)
+            assert_same(result, one.search(QUERIES, 5))
+            assert result.io.cache_misses.min() > 0
+        assert bounded.io.cache_misses > result.io.cache_misses.sum()
+    with pytest.raises(engine.InvalidInputError, match="less than one block"):
+        distributed.open(many.path, client=client, cache=0)

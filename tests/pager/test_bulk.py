@@ -14,4 +14,4 @@ def test_a_long_cold_sweep_gives_the_warm_answer_and_counts(tmp_path):
         index.evict()
         cold = index.search(query)
     assert (cold.ids[0] == np.linalg.norm(rows - query, axis=1).argsort()[:10]).all()
-    assert (cold.io.counters == warm.io.counters).all()
+    assert cold.io.pages == warm.io.pages == cold.io.cache_misses

@@ -76,18 +76,51 @@ def test_a_named_strategy_counts_the_same_in_any_batch(audit, strategy):
     batch = index.search(queries, 10, strategy=strategy, threads=1).io
     touched = [index.explain(query, 10, strategy=strategy).segments[0].touched for query in queries]
     assert batch.pages.tolist() == [len(each) for each in touched]
-    assert batch.disk_accesses == len(np.unique(np.concatenate(touched)))
+    assert batch.disk_accesses == batch.pages.sum()
     assert_array_equal(
         index.search(queries[::-1], 10, strategy=strategy, threads=2).io.pages, batch.pages[::-1]
     )
 
 
-def test_a_shared_sweep_counts_each_page_that_it_reads_once(audit, copy):
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_disk_accesses_are_the_pages_read_alone_or_together(audit, copy, level, threads):
     """A page is checked when it is first read, so those that have been checked are those that were read."""
-    io = copy.search(audit.queries[:7], 10, threads=1).io
-    checked = copy.snapshot.parts[0].segment.pages.view.array("checked")
-    assert io.disk_accesses == np.bitwise_count(checked.view(np.uint64)).sum()
-    assert io.pages.max() <= io.disk_accesses < io.pages.sum()
+    io = copy.search(audit.queries[:7], 10, threads=threads).io
+    checked = np.bitwise_count(
+        copy.snapshot.parts[0].segment.pages.view.array("checked").view(np.uint64)
+    ).sum()
+    if level in ("plain", "plain_deep", "grid"):
+        assert io.disk_accesses == io.pages.sum() > checked
+    elif threads == 1:
+        assert io.pages.max() <= io.disk_accesses == checked == io.cache_misses.sum() < io.pages.sum()
+    else:  # threads that race to check pages may lose each other's bits
+        assert checked <= io.disk_accesses <= io.cache_misses.sum()
+
+
+@pytest.mark.parametrize("strategy", ["auto", "mds"])
+def test_queries_that_run_alone_count_the_same_on_any_threads(build, rng, tree, strategy):
+    rows = rng.normal(size=(20_000, 5))
+    index = build(rows, tree=tree, attributes={"year": np.arange(len(rows)) % 50})
+    for ask in (
+        lambda threads: index.search(rows[:2000], strategy=strategy, threads=threads),
+        lambda threads: index.search(rows[:2000], strategy=strategy, threads=threads, where="year < 40"),
+        lambda threads: index.search_radius(rows[:2000], 0.6, strategy=strategy, threads=threads),
+    ):
+        one, *others = (ask(threads).io for threads in (1, 2, 7))
+        assert [each.disk_accesses for each in (one, *others)] == [one.pages.sum()] * 3
+
+
+@pytest.mark.parametrize("stride", [1, 1000])
+def test_the_look_ups_of_allowed_ids_are_counted(build, rng, stride):
+    rows, ids = rng.normal(size=(60_000, 4)), rng.permutation(60_000) * stride
+    path, allowed = build(rows, ids=ids).path, ids[:5000]
+    with engine.open(path) as index:
+        io = index.search(rows[0], allow=allowed).io
+        read = np.bitwise_count(index.snapshot.parts[0].segment.pages.view.array("checked").view(np.uint64))
+        assert read.sum() == io.cache_misses[0] == index.io.cache_misses
+        assert read.sum() <= io.pages[0] <= read.sum() + 10  # a hit's id may lie on a page of the look-up
+        with pytest.raises(engine.InvalidInputError, match=r"the filter alone reads \d+ pages"):
+            index.search(rows[0], allow=allowed, max_pages=30)
 
 
 def test_totals_are_the_sum_of_the_calls(build, rng):
@@ -100,7 +133,15 @@ def test_totals_are_the_sum_of_the_calls(build, rng):
         index.search(rows[:2], where="year < 0").io,
     ]
     assert index.io.queries == 312
-    for name in ("pages", "node_pages", "sketch_pages", "leaf_pages", "other_pages", "disk_accesses"):
+    for name in (
+        "pages",
+        "node_pages",
+        "sketch_pages",
+        "leaf_pages",
+        "other_pages",
+        "disk_accesses",
+        "cache_misses",
+    ):
         assert getattr(index.io, name) == sum(np.sum(getattr(call, name)) for call in calls) > 0
     percentages = np.concatenate([call.retrieval_percentage for call in calls])
     assert index.io.retrieval_percentage == pytest.approx(percentages.mean())
@@ -113,7 +154,7 @@ def test_a_budget_covers_keys_and_attributes(build, rng, where):
     rows = rng.normal(size=(5000, 20))
     keys = [f"row {at}" * (1 + at % 40) for at in range(5000)]
     index = build(rows, keys=keys, attributes={"year": np.arange(5000) % 50})
-    for budget in (40, 80, 160, 320, 640):
+    for budget in (50, 80, 160, 320, 640):
         result = index.search(rows[:50], 5, max_pages=budget, where=where)
         assert result.io.pages.max() <= budget
     assert result.exact.all()

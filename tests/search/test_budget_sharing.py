@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import engine
-from engine.search.budgets import MOST_DEFERRED
-from engine.search.state import SCAN_SURVIVORS
+from engine.search.finding.budgets import MOST_DEFERRED
+from engine.search.task import SCAN_SURVIVORS
 from tests.samples import rows_of
 
 

@@ -48,6 +48,8 @@ def test_any_data_and_any_options(metric, tree, seed):
         "clustering": random.choice(["kmeans", None]),
         "memory": random.choice(["1MB", "1GB"]).item(),
     }
+    if metric == "seuclidean" and (rows == rows[0]).all(axis=0).any():  # a column shows no scale
+        options["scales"] = random.uniform(0.1, 10, columns)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "rows.idx"
         with engine.build(path, rows, ids=ids, metric=metric, tree=tree, seed=seed, **options) as index:

@@ -5,11 +5,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import engine
-from engine.search import tasks
-from engine.search.report import QueryIO
-from engine.search.request import Request
-from engine.search.routes import NEVER
-from engine.search.state import BY_TREE, DISTANCES, MEASURED, NEAREST, RUN_ROWS
+from engine.pager.report import QueryIO
+from engine.planning import tasks
+from engine.planning.request import Request
+from engine.planning.routes import NEVER
+from engine.search.task import BY_TREE, DISTANCES, MEASURED, NEAREST, RUN_ROWS
 from tests.checks import Audit, assert_same
 from tests.samples import KINDS, rows_of
 from tests.search.test_exactness import layout_for
@@ -39,7 +39,9 @@ def test_every_route_is_exact_and_counts_the_pages_that_it_reads(audit, monkeypa
             index.snapshot.parts[0].segment.pages.forget()  # those that looking the ids up has checked
             *found, counters = plan.nearest(audit.queries[picks], 1)
             assert_same(found, (each[picks] for each in truth.nearest(k)), f"k={k}")
-            assert QueryIO(counters, 0, 0).disk_accesses == pages_checked(index)
+            io, looked_up = QueryIO(counters, 0, 0), plan.filter_reads.pages
+            assert io.cache_misses.sum() == pages_checked(index) + looked_up
+            assert io.disk_accesses in (pages_checked(index) + looked_up, io.pages.sum())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,7 +57,8 @@ def test_screening_hard_kinds_of_data(build, monkeypatch, rng, kind, columns, dt
 def test_pending_rows_are_screened_under_every_metric(build, rng, metric, kind):
     columns, dtype = layout_for(metric, 18, "float64")
     rows = rows_of(kind, rng, 1300, columns, dtype, metric)
-    with engine.open(build(rows[:1], metric=metric).path, writable=True) as index:
+    scales = np.linspace(1, 3, columns) if metric == "seuclidean" else None
+    with engine.open(build(rows[:1], metric=metric, scales=scales).path, writable=True) as index:
         index.add(rows[1:])
         assert index.info.pending_rows == 1299
         audit = Audit(index, rows)

@@ -14,10 +14,6 @@ PORTABLE = {"path", "PathLike", "fspath", "fsencode", "fsdecode", "sep", "listdi
 PORTABLE |= {"environ", "getpid"}
 NOT_YET = {
     "segment/spool.py",
-    "pager/mapping.py",
-    "pager/reading.py",
-    "search/plan.py",
-    "search/report.py",
 }
 
 

@@ -6,7 +6,7 @@ from llvmlite.binding import get_host_cpu_features
 
 import engine
 from engine.index import Index
-from engine.search.state import RUN_ROWS
+from engine.search.task import RUN_ROWS
 from tools.benchmark import machine, peers
 from tools.benchmark.race import race
 from tools.benchmark.results import NO_SLOWER, NO_TARGET, Row, Target, amount, duration, figure

@@ -9,8 +9,8 @@ import numpy as np
 
 from engine.arguments import one_of, whole_number
 from engine.errors import InvalidInputError
-from engine.search.state import NEAREST, NO_PAGE_LIMIT
-from engine.search.strategies import STRATEGIES
+from engine.search.finding.strategies import STRATEGIES
+from engine.search.task import NEAREST, NO_PAGE_LIMIT
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Request:
     most_hits: int = 0
     """If not 0, fewer than k: all that the budget leaves room to describe."""
     after: tuple[float, int] = (-math.inf, -1)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.max_pages < NO_PAGE_LIMIT
 
 
 def checked_limits(value: Any, name: str, metric: str, queries: int) -> np.ndarray:

@@ -24,6 +24,10 @@ AUTO, BEST_FIRST, MDS, ADS, ODS = range(len(STRATEGIES))
 LIKELIEST_FIRST = len(STRATEGIES)
 """Best first by the distance to each centre, which finds near rows sooner than a lower bound does."""
 
+# What its rows' mean square and its squared lower bound add to an entry's squared distance from the centre.
+# A wide subtree is likely to hold a near run, but a wide run's rows lie farther than its centre.
+_SUBTREE_SPREAD, _RUN_SPREAD, _BOUND_WEIGHT = -0.45, 0.2, 1.5
+
 
 @inline
 def _normal_quantile(chance: float) -> float:
@@ -56,10 +60,12 @@ def expected_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, 
 
 @kernel
 def likely_distances(shape: NodeShape, node: Floats, centre_distances: Lanes, bounds: Lanes) -> Lanes:
-    """A guess at where near rows are: a wide run is a little worse than its centre, a wide subtree better."""
+    """A guess at how near each entry's nearest rows are."""
     subtrees = 0
     for slot in range(LANES):
         subtrees |= (entry_of(node, slot)[LINK] >= 0) << slot
-    shift = load(spreads_of(shape, node), MEAN_SQUARE) * only(splat(-0.45), subtrees, splat(0.2))
-    shift = multiply_add(bounds * splat(1.5), bounds, shift)
+    shift = load(spreads_of(shape, node), MEAN_SQUARE) * only(
+        splat(_SUBTREE_SPREAD), subtrees, splat(_RUN_SPREAD)
+    )
+    shift = multiply_add(bounds * splat(_BOUND_WEIGHT), bounds, shift)
     return square_root(maximum(centre_distances * centre_distances + shift, splat(0.0)))

@@ -3,10 +3,11 @@
 import numpy as np
 
 from engine.errors import CorruptIndexError
-from engine.search.plan import Plan
-from engine.search.request import Request
-from engine.search.state import COUNT, COUNTERS, HITS, UnusableQueryError
-from engine.search.tasks import Searched
+from engine.pager.report import TotalIO
+from engine.planning.plan import Plan
+from engine.planning.request import Request
+from engine.planning.tasks import Searched
+from engine.search.task import COUNT, HITS, UnusableQueryError
 from engine.segment import Segment
 from engine.settings import METRICS
 from engine.trees.nodes import IDENTICAL, LINK, entries_of
@@ -23,7 +24,7 @@ def search_problems(segment: Segment) -> list[str]:
 
 
 def _unfindable_rows(segment: Segment) -> list[str]:
-    plan = Plan(Request(COUNT), [Searched(segment, None, segment.rows)], np.zeros(COUNTERS, np.int64), {})
+    plan = Plan(Request(COUNT), [Searched(segment, None, segment.rows)], TotalIO(), {})
     problems = []
     for positions, vectors, ids in segment.chunks():
         limits = np.zeros(len(ids))

@@ -1,21 +1,24 @@
 """The I/O counter's figures, as users read them."""
 
-from pathlib import Path
-
 import numpy as np
 
-from engine.kernels.compiler import EntryPoint
+from engine.kernels.compiler import EntryPoint, kernel
+from engine.kernels.scalars import quotient
 from engine.kernels.spans import Longs, add_atomically
-from engine.search.state import (
-    COUNTERS,
+from engine.pager.counter import (
+    CACHE_MISSES,
     DISK_ACCESSES,
-    HITS,
+    IO_COUNTERS,
     LEAF_PAGES,
     LEAF_ROWS,
     NODE_PAGES,
     OTHER_PAGES,
     SKETCH_PAGES,
 )
+from engine.system.process import device_bytes
+
+QUERIES = IO_COUNTERS
+"""The column that totals have beyond a query's."""
 
 
 class QueryIO:
@@ -62,8 +65,13 @@ class QueryIO:
 
     @property
     def disk_accesses(self) -> int:
-        """For the whole call: the distinct pages of each chunk of the batch, summed."""
+        """For the whole call: the sum of `pages`, but pages that its queries read together count once."""
         return int(self.counters[:, DISK_ACCESSES].sum())
+
+    @property
+    def cache_misses(self) -> np.ndarray:
+        """Those of `pages` that had to be fetched. A page that queries share counts for the first."""
+        return self.counters[:, CACHE_MISSES]
 
     def __repr__(self) -> str:
         if not len(self.counters):
@@ -75,46 +83,51 @@ class QueryIO:
         )
 
 
+@kernel
+def add_to_totals(totals: Longs, counters: Longs, width: int, queries: int) -> None:
+    """Add rows of `width` counters, from any thread."""
+    for column in range(IO_COUNTERS):
+        total = 0
+        for at in range(column, len(counters), width):
+            total += counters[at]
+        if total:
+            add_atomically(totals, column, total)
+    add_atomically(totals, QUERIES, queries)
+
+
 @EntryPoint
-def _add_other_pages(totals: Longs, counters: Longs, pages: Longs, disk_accesses: int) -> None:
-    all_pages = 0
-    for query in range(len(pages)):
-        counters[query * COUNTERS + OTHER_PAGES] += pages[query]
-        all_pages += pages[query]
-    if len(pages):
-        counters[DISK_ACCESSES] += disk_accesses
-    add_atomically(totals, OTHER_PAGES, all_pages)
-    add_atomically(totals, DISK_ACCESSES, disk_accesses)
-
-
-def _process_device_bytes() -> int | None:
-    try:
-        lines = Path("/proc/self/io").read_text().splitlines()
-    except OSError:
-        return None
-    return int(dict(line.split(": ") for line in lines)["read_bytes"])
+def _add(totals: Longs, counters: Longs, width: int, more: Longs) -> None:
+    if not len(more) and len(counters):
+        add_to_totals(totals, counters, width, quotient(len(counters), width))
+        return
+    for row in range(quotient(len(more), IO_COUNTERS)):
+        for column in range(IO_COUNTERS):
+            counters[row * width + column] += more[row * IO_COUNTERS + column]
+    add_to_totals(totals, more, IO_COUNTERS, 0)
 
 
 class TotalIO:
     """What an open index has read since it was opened or `reset`. Compiled code adds to it atomically."""
 
     def __init__(self) -> None:
-        self.totals = np.zeros(COUNTERS, np.int64)
-        """As a query's counters, except that the first counts queries."""
+        self.totals = np.zeros(IO_COUNTERS + 1, np.int64)
         self.stored_rows = 0
         self.reset()
 
     def reset(self) -> None:
         self.totals[:] = 0
-        self._device_bytes_before = _process_device_bytes()
+        self._device_bytes_before = device_bytes()
 
-    def add(self, counters: np.ndarray, other_pages: np.ndarray, disk_accesses: int) -> None:
-        """Count, here and in the queries' own counters, what each of them read after its search."""
-        _add_other_pages.compiled(self.totals, counters, other_pages, disk_accesses)
+    def add_queries(self, counters: np.ndarray) -> None:
+        _add.compiled(self.totals, counters, counters.shape[1], b"")
+
+    def add_reads(self, counters: np.ndarray, more: np.ndarray) -> None:
+        """Count rows of IO_COUNTERS for the first queries, which are counted already, and for the totals."""
+        _add.compiled(self.totals, counters, counters.shape[1], more)
 
     @property
     def queries(self) -> int:
-        return int(self.totals[HITS])
+        return int(self.totals[QUERIES])
 
     @property
     def node_pages(self) -> int:
@@ -141,6 +154,10 @@ class TotalIO:
         return int(self.totals[DISK_ACCESSES])
 
     @property
+    def cache_misses(self) -> int:
+        return int(self.totals[CACHE_MISSES])
+
+    @property
     def retrieval_percentage(self) -> float:
         """The mean over the queries."""
         return 100 * int(self.totals[LEAF_ROWS]) / max(self.queries * self.stored_rows, 1)
@@ -148,7 +165,7 @@ class TotalIO:
     @property
     def device_bytes(self) -> int | None:
         """Bytes that the whole process has really read from devices. None where the OS does not tell."""
-        now = _process_device_bytes()
+        now = device_bytes()
         if now is None or self._device_bytes_before is None:
             return None
         return max(now - self._device_bytes_before, 0)  # a forked child's count starts again
@@ -156,5 +173,5 @@ class TotalIO:
     def __repr__(self) -> str:
         return (
             f"TotalIO(queries={self.queries}, pages={self.pages}, disk_accesses={self.disk_accesses}, "
-            f"device_bytes={self.device_bytes})"
+            f"cache_misses={self.cache_misses}, device_bytes={self.device_bytes})"
         )

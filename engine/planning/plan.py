@@ -1,0 +1,260 @@
+"""A request made ready for particular segments and filters, and run over batches of queries."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from engine.errors import ResultTooLargeError
+from engine.pager.counter import CACHE_MISSES, DISK_ACCESSES, IO_COUNTERS, OTHER_PAGES, bitmap_words, pages_in
+from engine.pager.file import Reads
+from engine.pager.report import TotalIO
+from engine.pager.state import PageError
+from engine.planning.request import Request
+from engine.planning.routes import NEVER, is_descended
+from engine.planning.tasks import Searched, steps_for
+from engine.planning.workspace import MOST_MEMBERS, Workspaces, candidate_room
+from engine.search.driver import Call, search_segment
+from engine.search.task import COUNTERS, WITHIN, Task
+from engine.search.watch import StoppedError, raise_signalled
+from engine.segment.layout import NO_ROOT
+from engine.settings import STORED_TYPES
+from engine.system.process import memory_limit
+from engine.threads import share_out, thread_count
+
+QUERY_TYPES = {np.dtype(name): code for code, name in enumerate(STORED_TYPES)}
+
+HIT_BYTES = 16
+MOST_HITS = memory_limit() // 4 // HIT_BYTES
+"""A result may take a quarter of the memory."""
+
+NOTHING = np.empty(0)
+_PLAIN_CALL = Call()
+
+# Chunks of queries that go alone: long enough that the call is cheap beside them, short enough to share out.
+_DESCENTS_AT_ONCE, _COSTLY_DESCENTS_AT_ONCE = 4096, 64
+# Fewer quick descents take less time than waking a thread does.
+_LEAST_DESCENTS_SHARED_OUT = 200
+
+
+def too_large(hits: int) -> ResultTooLargeError:
+    return ResultTooLargeError(
+        f"the result would hold about {hits:,} hits, or {hits * HIT_BYTES / 1e9:,.1f} GB, which is too much "
+        "for this machine's memory. Ask for fewer at a time, "
+        "or use count_radius, join or nearest, which stream."
+    )
+
+
+def _equal_chunks(count: int, most: int, threads: int) -> list[slice]:
+    """As few as keep every thread busy, since a chunk's queries share their work."""
+    chunks = min(count, -(-count // (most * threads)) * threads)
+    return [slice(number * count // chunks, (number + 1) * count // chunks) for number in range(chunks)]
+
+
+def _shrinking_chunks(count: int, threads: int) -> list[slice]:
+    """Smaller toward the end, so that threads finish together even if one is slow to wake."""
+    chunks, start = [], 0
+    while start < count:
+        # Each round shares out most of what is left, because every chunk waits once for the GIL.
+        left = count - start
+        is_last = threads == 1 or left < max(count // 8, threads * _LEAST_DESCENTS_SHARED_OUT // 2)
+        share = min(-(-(left if is_last else left * 5 // 6) // threads), _DESCENTS_AT_ONCE)
+        for first in range(start, min(start + threads * share, count), share):
+            chunks.append(slice(first, min(first + share, count)))
+        start = chunks[-1].stop
+    return chunks
+
+
+class Plan:
+    """Safe to share between threads.
+
+    Parameters
+    ----------
+    parts
+        Every segment, largest first.
+    io
+        Where to add the counters of every query.
+    workspaces
+        A cache of working memory, shared by all plans for these segments.
+    filter_reads
+        Its pages count for every query, and its misses for the first.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        parts: Sequence[Searched],
+        io: TotalIO,
+        workspaces: dict[Any, Workspaces],
+        filter_reads: Reads | None = None,
+    ) -> None:
+        self.request, self.parts, self.io, self.workspaces = request, parts, io, workspaces
+        self.filter_reads = filter_reads or Reads()
+        k = min(request.most_hits or request.k, sum(part.rows for part in parts))
+        self.steps = steps_for(request, parts, k, io.totals, self.filter_reads.pages)
+        self.segments, self.tasks = [step.segment for step in self.steps], [step.task for step in self.steps]
+        self.is_costly = any(each.header.root != NO_ROOT and not is_descended(each) for each in self.segments)
+        self.sweeps = self.is_costly and any(task.sweeps for task in self.tasks)
+        self.least_screened = min((step.least_screened for step in self.steps), default=NEVER)
+        if self.steps:
+            self._search_segment = search_segment.compiled
+            segments, room = [segment for segment, _, _ in parts], candidate_room(k)
+            may_share = self.sweeps or self.least_screened <= MOST_MEMBERS
+            for key in {(False, room), (may_share, room)} - workspaces.keys():
+                workspaces[key] = Workspaces(segments, *key)
+            self.alone, self.together = workspaces[False, room], workspaces[may_share, room]
+
+    def run(
+        self,
+        pool: Workspaces,
+        tasks: list[Task],
+        call: Call,
+        queries: np.ndarray,
+        distances: np.ndarray,
+        ids: np.ndarray,
+        counters: np.ndarray,
+    ) -> None:
+        """One chunk through every segment. A workspace that met a failure is not used again."""
+        try:
+            search = pool.idle.pop()
+        except IndexError:
+            search = pool.new()
+        if self.is_costly:
+            for segment in self.segments:
+                segment.pages.notice_losses()
+        query_type = QUERY_TYPES[queries.dtype]
+        try:
+            for task in tasks:
+                self._search_segment(task, search, call, queries, query_type, distances, ids, counters)
+        except PageError as error:
+            raise self.segments[tasks.index(task)].pages.failure(error, search.task.segment.file) from None
+        except StoppedError:
+            pass
+        else:
+            pool.idle.append(search)
+            return
+        raise_signalled(search.scanner.refiner.measurer.watch)
+        raise StoppedError
+
+    def add_reads(self, counters: np.ndarray, disk_accesses: int = 0) -> None:
+        """Count for a call's first query what belongs to no query."""
+        more = np.zeros(IO_COUNTERS, np.int64)
+        more[DISK_ACCESSES], more[CACHE_MISSES] = disk_accesses, self.filter_reads.take_misses()
+        self.io.add_reads(counters, more)
+
+    def unsearched(self, count: int) -> np.ndarray:
+        """The counters of queries for which there is no row to look at."""
+        counters = np.zeros((count, COUNTERS), np.int64)
+        counters[:, OTHER_PAGES] = counters[:, DISK_ACCESSES] = self.filter_reads.pages
+        self.io.add_queries(counters)
+        if count:
+            self.add_reads(counters)
+        return counters
+
+    def nearest(self, queries: np.ndarray, threads: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Distances, ids and counters, a row per query."""
+        count, k = len(queries) if queries.ndim == 2 else 1, self.request.k
+        if count * k > MOST_HITS:
+            raise too_large(count * k)
+        distances, ids = np.empty((count, k)), np.empty((count, k), np.int64)
+        if not self.tasks or not count:
+            distances[:], ids[:] = math.inf, -1
+            return distances, ids, self.unsearched(count)
+        if count == 1 and (threads is None or thread_count(threads)):
+            counters = np.empty((1, COUNTERS), np.int64)
+            self.run(self.alone, self.tasks, _PLAIN_CALL, queries, distances, ids, counters)
+            if self.filter_reads.misses:
+                self.add_reads(counters)
+            return distances, ids, counters
+        batch = Batch(self, queries, threads)
+        call = batch.call()
+        return distances, ids, batch.each(lambda at: batch.run(at, call, distances[at], ids[at]))
+
+    def count(
+        self, queries: np.ndarray, limits: np.ndarray, threads: int | None, windows: np.ndarray = NOTHING
+    ) -> np.ndarray:
+        """The counters of a COUNT request. `windows` has a (start, end) of positions for each query."""
+        if not self.tasks or not len(queries):
+            return self.unsearched(len(queries))
+        batch = Batch(self, queries, threads)
+        return batch.each(lambda at: batch.run(at, batch.call(limits=limits[at], windows=windows[at])))
+
+    def shared_bitmap(self) -> np.ndarray:
+        return np.zeros(sum(bitmap_words(segment.regions.end) for segment in self.segments), np.int64)
+
+    def pages_touched(self, query: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """One query's counters, and for each segment the pages that it needed."""
+        if not self.tasks:
+            return self.unsearched(1), []
+        batch, k = Batch(self, query, 1), self.tasks[0].k
+        batch.shared_pages = self.shared_bitmap()
+        call = batch.call()
+        call.found.most = NEVER
+        counters = batch.each(lambda at: batch.run(at, call, np.empty(k), np.empty(k, np.int64)))
+        bitmaps = np.split(batch.shared_pages, [task.first_shared_word for task in self.tasks[1:]])
+        return counters, [pages_in(bitmap) for bitmap in bitmaps]
+
+
+class Batch:
+    """One call's queries, as chunks for its threads. How they go does not depend on how many those are."""
+
+    def __init__(self, plan: Plan, queries: np.ndarray, threads: int | None) -> None:
+        self._plan, self._queries, count = plan, queries, len(queries)
+        self._threads, self._pool, self._tasks = thread_count(threads), plan.alone, plan.tasks
+        self.counters = np.zeros((count, COUNTERS), np.int64)
+        self.shared_pages = self._stop = NOTHING
+        together = min(count, plan.together.members)
+        if together >= plan.least_screened or (plan.sweeps and count > 1):
+            self._pool, self.shared_pages = plan.together, plan.shared_bitmap()
+            self._tasks = [
+                each.screened if together >= each.least_screened else each.task for each in plan.steps
+            ]
+        if count == 1:
+            self._chunks = [slice(0, 1)]
+        elif self._pool.members > 1:
+            self._chunks = _equal_chunks(count, self._pool.members, self._threads)
+        elif plan.is_costly:
+            self._chunks = _equal_chunks(count, _COSTLY_DESCENTS_AT_ONCE, self._threads)
+        else:
+            self._chunks = _shrinking_chunks(
+                count, min(self._threads, 1 + count // _LEAST_DESCENTS_SHARED_OUT)
+            )
+        if self._threads > 1 and len(self._chunks) > 1:
+            self._stop = np.zeros(1, np.int64)
+
+    def call(self, **spans: Any) -> Call:
+        spans |= {"shared_pages": self.shared_pages, "stop": self._stop}
+        return Call(**{name: span for name, span in spans.items() if len(span)})
+
+    def run(self, at: slice, call: Call, distances: np.ndarray = NOTHING, ids: np.ndarray = NOTHING) -> None:
+        self._plan.run(self._pool, self._tasks, call, self._queries[at], distances, ids, self.counters[at])
+
+    def each(self, work: Callable[[slice], None]) -> np.ndarray:
+        """Do the work for every chunk, and return the counters."""
+        plan = self._plan
+
+        def work_or_stop(at: slice) -> None:
+            try:
+                with suppress(StoppedError):  # the thread that stopped it tells why
+                    work(at)
+            except BaseException:
+                self._stop[:] = 1
+                raise
+
+        if len(self._chunks) == 1:
+            work(self._chunks[0])
+        else:
+            try:
+                share_out(work_or_stop, self._chunks, self._threads)
+            finally:
+                self._stop[:] = 1
+        if plan.request.goal == WITHIN:
+            plan.io.add_queries(self.counters)
+        if len(self.shared_pages):
+            shared = int(np.bitwise_count(self.shared_pages.view(np.uint64)).sum())
+            plan.add_reads(self.counters, shared + plan.filter_reads.pages)
+        elif plan.filter_reads.misses:
+            plan.add_reads(self.counters)
+        return self.counters

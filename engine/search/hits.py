@@ -1,0 +1,84 @@
+"""Keeping hits: the k nearest of each query, or all within a radius of a chunk's queries."""
+
+import math
+
+from engine.kernels.compiler import EntryPoint, inline
+from engine.kernels.heaps import heapify_hits, precedes, sink_hit, sort_hits
+from engine.kernels.scalars import greater
+from engine.kernels.spans import Doubles, Ints, Longs, part
+from engine.kernels.structs import Struct
+
+
+class Nearest(Struct):
+    """One query's hits so far, in the caller's arrays. Their count is among its counters."""
+
+    distances: Doubles
+    ids: Longs
+    is_heap: int
+    """They are made a max-heap when one first has to be replaced."""
+
+
+@inline
+def farthest(nearest: Nearest, k: int) -> float:
+    distance = nearest.distances[0]
+    for hit in range(1, k):
+        distance = greater(distance, nearest.distances[hit])
+    return distance
+
+
+@inline
+def replace_farthest(nearest: Nearest, k: int, distance: float, row_id: int) -> bool:
+    """False if this row comes after all k. Otherwise the farthest hit is now the first."""
+    if not nearest.is_heap:
+        heapify_hits(nearest.distances, nearest.ids, k)
+        nearest.is_heap = 1
+    if not precedes(distance, row_id, nearest.distances[0], nearest.ids[0]):
+        return False
+    sink_hit(nearest.distances, nearest.ids, k, 0, distance, row_id)
+    return True
+
+
+@inline
+def put_in_order(nearest: Nearest, count: int, scratch: Doubles) -> None:
+    sort_hits(nearest.distances, nearest.ids, count, scratch)
+    for rank in range(count, len(nearest.ids)):
+        nearest.distances[rank], nearest.ids[rank] = math.inf, -1
+
+
+class TooManyHitsError(Exception):
+    """Raised by compiled code at `Found.most`."""
+
+
+class Found(Struct):
+    """Hits within a radius, as they come."""
+
+    distances: Doubles
+    ids: Longs
+    queries: Ints
+    count: int
+    """It goes on past the room, so that the caller can make enough."""
+    most: int
+
+
+@inline
+def add_found(found: Found, query: int, distance: float, row_id: int) -> None:
+    at = found.count
+    if at < len(found.ids):
+        found.distances[at], found.ids[at], found.queries[at] = distance, row_id, query
+    elif at >= found.most:
+        raise TooManyHitsError
+    found.count = at + 1
+
+
+@EntryPoint
+def group_found(found: Found, ends: Longs, distances: Doubles, ids: Longs, scratch: Doubles) -> None:
+    """Sort them by query, then by (distance, id). `ends` arrives holding starts."""
+    for index in range(found.count):
+        at = ends[found.queries[index]]
+        distances[at], ids[at] = found.distances[index], found.ids[index]
+        ends[found.queries[index]] = at + 1
+    start = 0
+    for number in range(len(ends)):
+        count = ends[number] - start
+        sort_hits(part(distances, start, count), part(ids, start, count), count, scratch)
+        start = ends[number]

@@ -1,0 +1,59 @@
+"""What a search of one segment is asked to do. `engine/planning/tasks.py` decides it."""
+
+from engine.kernels.spans import Longs
+from engine.kernels.structs import Struct
+from engine.pager.counter import IO_COUNTERS
+from engine.search.admission import Filter
+from engine.segment.pages import SegmentView
+
+NEAREST, WITHIN, COUNT = range(3)
+
+# The routes to a segment's rows: down its tree, or straight to the listed rows, alone or together.
+BY_TREE, MEASURED, SCREENED = range(3)
+
+# The columns of a query's counters that follow the pager's.
+COUNTERS = IO_COUNTERS + 6
+HITS, UNPROVEN, RUN_ROWS, SCAN_SURVIVORS, CANDIDATES, DISTANCES = range(IO_COUNTERS, COUNTERS)
+
+NO_PAGE_LIMIT = 1 << 62
+
+
+class UnusableQueryError(Exception):
+    """Raised by compiled code. Python then finds the row and the cause."""
+
+
+class Task(Struct):
+    """Shared by threads, each of which works on a copy."""
+
+    segment: SegmentView
+    # What is wanted.
+    goal: int
+    k: int
+    limit: float
+    """The greatest distance, unless the call has one for each query."""
+    eps: float
+    after_distance: float
+    after_id: int
+    """Hits up to and including (after_distance, after_id) are left out."""
+    filter: Filter
+    # How it is found.
+    route: int
+    strategy: int
+    sweeps: int
+    """Whether queries finish in a sweep, after a descent to `seed_rows` rows."""
+    seed_rows: int
+    keeps_upper_bounds: int
+    page_limit: int
+    """For this segment and those before it, together."""
+    pages_to_a_run: int
+    """The most that it takes to go from the root to a run, and scan it."""
+    defers: int
+    """Whether rows that survive the coarse sketch wait for the pages that a budget leaves."""
+    # Where it stands among a plan's tasks.
+    is_first: int
+    is_last: int
+    filter_pages: int
+    first_shared_word: int
+    """Where this segment's pages start in the bitmap of a call whose queries share their reads."""
+    totals: Longs
+    """Empty if Python adds to them."""
