@@ -5,10 +5,12 @@ their present values. So no list of files can go stale, and an edit to other cod
 """
 
 import ctypes
+import dis
 import hashlib
 import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -22,6 +24,7 @@ from engine.kernels import target
 # The language gives operators and fields their meaning, and no kernel names the functions that do so.
 _LANGUAGE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 _PLAIN = {int, float, str, type(None)}
+_LOAD_GLOBAL = re.compile(re.escape(bytes([dis.opmap["LOAD_GLOBAL"]])))
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
@@ -87,7 +90,7 @@ class _Walk:
             cells = [cell.cell_contents for cell in definition.__closure__ or ()]
             extras = definition.__defaults__, definition.__kwdefaults__, *cells, *vars(definition).values()
             self.add((definition.__code__, *definition.__annotations__.values(), *extras))
-            self._add_named(definition.__globals__, _names_in(definition.__code__))
+            self._add_globals(definition.__code__, definition.__globals__)
 
     def _add_class(self, kind: type) -> None:
         # A struct's methods are for Python alone.
@@ -96,15 +99,24 @@ class _Walk:
         members.pop("__firstlineno__", None)
         self.add((kind.__bases__, inspect.get_annotations(kind), getattr(kind, "numba_type", None), members))
 
-    def _add_named(self, namespace: dict[str, Any], names: list[str]) -> None:
+    def _add_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self._add_named(namespace, _globals_of(code), code.co_names)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                self._add_globals(constant, namespace)
+
+    def _add_named(self, namespace: dict[str, Any], names: Iterable[str], attributes: Sequence[str]) -> None:
         for name in names:
             if name in namespace:
                 self.add(value := namespace[name])
                 if isinstance(value, ModuleType):
-                    self._add_named(vars(value), [other for other in names if other != name])
+                    others = [other for other in attributes if other != name]
+                    self._add_named(vars(value), others, others)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that the code uses, those of its inner functions included."""
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each)]
-    return [*code.co_names, *inner]
+def _globals_of(code: CodeType) -> Iterable[str]:
+    """Its names, less those that are only attributes. `dis` would slow every start."""
+    if len(code.co_names) > 128:  # their numbers no longer fit in one instruction
+        return code.co_names
+    opcodes, arguments = code.co_code[::2], code.co_code[1::2]
+    return {code.co_names[arguments[load.start()] >> 1]: None for load in _LOAD_GLOBAL.finditer(opcodes)}

@@ -148,6 +148,7 @@ def test_constants_of_other_modules_are_never_stale(installed, monkeypatch):
         ("@instruction(int)", "@instruction(float)", True),
         ("@inline", "@kernel", True),
         ("UNUSED = 1", "UNUSED = 2\n\n# Every line moves.", False),
+        ("UNUSED = 1", "calls = object()  # also the name of a field", False),
         ("factor=0.5", "factor=0.25", False),
     ],
 )
