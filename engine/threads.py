@@ -71,8 +71,13 @@ def share_out(work: Callable[[T], None], items: Iterable[T], threads: int) -> No
             raise error
 
 
-def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
-    """Results in order, with up to `threads` items under way. Close it to wait for them."""
+def map_ahead(
+    work: Callable[[T], R], items: Iterable[T], threads: int, stopping: threading.Event | None = None
+) -> Generator[R, None, None]:
+    """Results in order, with up to `threads` items under way. Close it to wait for them.
+
+    `stopping` is set before that wait, so that long work can give up.
+    """
     if threads == 1:
         yield from map(work, items)
         return
@@ -86,6 +91,8 @@ def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Gener
         while under_way:
             yield under_way.popleft().result()
     finally:
+        if stopping is not None:
+            stopping.set()
         wait(under_way)
 
 

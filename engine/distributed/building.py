@@ -226,7 +226,7 @@ def _surveyed(
 @dataclass(frozen=True)
 class _Built:
     shard: Shard
-    runs: list[repeats.Run]
+    lists: list[repeats.HashList]
 
 
 def _build_shards(
@@ -264,17 +264,17 @@ def _build_shard(
     survey: _Survey, start: int, stop: int, labels: dict[str, Any], options: dict[str, Any], scratch: Path
 ) -> _Built:
     path = attempt_path(scratch)
-    writer = repeats.RunWriter(scratch, path)
-    source = inputs.source_of(writer.watch(survey.input.chunks(start, stop, labels)), survey.layout)
+    lister = repeats.Lister(scratch, path, parse_memory(options["memory"]))
+    source = inputs.source_of(lister.watch(survey.input.chunks(start, stop, labels)), survey.layout)
     with building.build(path, source, **options) as index:
-        return _Built(Shard(path, len(index), index.snapshot.generation), writer.runs)
+        return _Built(Shard(path, len(index), index.snapshot.generation), lister.lists)
 
 
 def _refuse_repeats(job: Job, built: list[_Built]) -> None:
     ranges = 1 + sum(each.shard.rows for each in built) // repeats.PAIRS_AT_ONCE
     checks = []
     for role in ("ids", "keys") if len(built) > 1 else ():
-        if runs := [run for each in built for run in each.runs if run.role == role]:
-            shared = job.share(runs)
+        if lists := [one for each in built for one in each.lists if one.role == role]:
+            shared = job.share(lists)
             checks += [job.submit(repeats.refuse_repeats, shared, number, ranges) for number in range(ranges)]
     job.gather(checks)
