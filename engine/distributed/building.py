@@ -214,7 +214,8 @@ def _surveyed(
         if needs_scales:
             deque(chunks, 0)
         means = {name: value for name, value in (source.layout or {}).items() if name == "means"}
-        rows = inputs.FilesInPlace(files, reading | {"layout": means})
+        found = {"dimensions": source.dimensions, "dtype": source.dtype, "exact": reading["dtype"] is None}
+        rows = inputs.FilesInPlace(files, reading | found | {"layout": means})
         # The last line counts dropped or filled values, of rows that have not been read.
         notes = source.describe()[: None if reading["missing"] == "error" else -1]
     scales = extent.scales() if measured else settings.scales

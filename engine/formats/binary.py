@@ -34,6 +34,11 @@ _LONGEST_TENSOR_HEADER = 100_000_000
 
 
 def _map(path: str, dtype: Any, offset: int, shape: tuple[int, ...], order: Any, rows: slice) -> Array:
+    """Map only these rows where they are consecutive, since address space may be short."""
+    if order == "C":
+        wanted = range(shape[0])[rows]
+        offset += wanted.start * math.prod(shape[1:]) * np.dtype(dtype).itemsize
+        shape, rows = (len(wanted), *shape[1:]), slice(None)
     if not math.prod(shape):
         return np.empty(shape, dtype)[rows]
     return np.asarray(np.memmap(path, dtype, "r", offset, shape, order))[rows]

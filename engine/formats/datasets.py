@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -171,7 +173,9 @@ def open_folder(path: str) -> list[Table]:
         raise InvalidInputError(f"The folder {path} has no Parquet files. Name the files to read.")
     # Read as text, since Arrow would take zip=007 for the number 7.
     folders = [os.path.relpath(file, path).split(os.sep) for file in files]
-    names = list(dict.fromkeys(name.split("=")[0] for each in folders for name in each[:-1] if "=" in name))
+    names = list(
+        dict.fromkeys(unquote(name.split("=")[0]) for each in folders for name in each[:-1] if "=" in name)
+    )
     hive = ds.HivePartitioning(pa.schema([(name, pa.string()) for name in names]))
     keys = [ds.get_partition_keys(hive.parse("/".join(each))) for each in folders]
     columns = {name: _typed(pa.array([each.get(name) for each in keys], pa.string())) for name in names}
@@ -185,17 +189,30 @@ def _typed(words: pa.Array) -> pa.Array:
     return words
 
 
+def _has_values(table: Table, position: int) -> bool:
+    if table.rows is None and table.file is None:
+        return True  # A stream cannot be read ahead.
+    batches = table.read([(position, table.types[position])], CHUNK_BYTES // 8, CHUNK_BYTES)
+    return any(column.null_count < len(column) for (column,) in batches)
+
+
 def unify_types(tables: list[Table]) -> None:
     """Give columns of one name the type that Arrow promotes them to, so that no file's order matters."""
     typed = [table for table in tables if table.named and not table.delimited]
-    found = defaultdict(set)
+    found = defaultdict(list)
     for table in typed:
-        for name, kind in zip(table.names, table.types, strict=True):
-            found[name].add(kind)
+        for position, name in enumerate(table.names):
+            found[name].append((table, position))
     common = {}
-    for name, kinds in found.items():
+    for name, places in found.items():
+        if len(kinds := {table.types[position] for table, position in places}) == 1:
+            continue
+        # pandas saves a column without values as floats.
+        floats = [(table, position) for table, position in places if table.types[position] == pa.float64()]
+        if kinds - {pa.null(), pa.float64()} and not any(starmap(_has_values, floats)):
+            kinds.discard(pa.float64())
         # Columns that share no type are an error only if they are read.
-        for forms in (map(stored_type, kinds), kinds) if len(kinds) > 1 else ():
+        for forms in (map(stored_type, kinds), kinds):
             with suppress(*REFUSALS):
                 schemas = [pa.schema([(name, kind)]) for kind in sorted(forms, key=str)]
                 common[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -339,10 +338,8 @@ def read_queries(
     pieces, count = [], 0
     for chunk in source.chunks():
         _require_room(count := count + len(chunk.vectors), dimensions, source.dtype.itemsize)
-        # An iterable may fill the same buffer again.
-        pieces.append(
-            chunk.vectors if isinstance(data, np.ndarray | str | PathLike) else chunk.vectors.copy()
-        )
+        # An iterable may fill the same buffer again, and each view of a file holds a descriptor.
+        pieces.append(chunk.vectors if isinstance(data, np.ndarray) else chunk.vectors.copy())
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 

@@ -130,8 +130,8 @@ class TableReader:
             self._vectors, self._width = True, self._dimensions or 0
             if not self._width:
                 raise InvalidInputError(
-                    f"Column {self.names[0]!r} is empty, so it does not tell how "
-                    "long a row is. For an empty index, give a (0, d) array."
+                    f"Column {self.names[0]!r} is empty, so it does not tell how long a row is. "
+                    "For an empty index, give a (0, d) array."
                 )
         return chain(_drained(seen), batches)
 

@@ -232,6 +232,13 @@ def test_files_that_differ_are_read_as_one_build_reads_them(client, tmp_path):
         assert many.attributes([0, 19]).to_pydict() == {"s": [None, "t"]}
 
 
+def test_shards_that_start_after_the_first_file_know_its_width(client, tmp_path):
+    paths = [tmp_path / f"{name}.parquet" for name in "ab"]
+    for path, rows in zip(paths, np.split(ROWS[:20], [2]), strict=True):
+        pq.write_table(pa.table({"v": list(rows)}), path)
+    assert_builds_alike(client, tmp_path, paths)
+
+
 def test_the_survey_checks_scales_and_tells_its_guesses(client, tmp_path):
     (tmp_path / "a.csv").write_text("x;y\n1,5;2,5\n")
     with pytest.raises(engine.InvalidInputError, match="scales="):

@@ -153,3 +153,14 @@ def test_text_may_follow_a_typed_table(read, save):
 def test_a_first_file_with_only_a_header_decides_nothing(read, save):
     got = read([save("k,v\n", "a.csv"), save('k,v\na,"[1, 2]"\n', "b.csv")], keys="k")
     assert (got.rows, got.keys) == ([[1, 2]], ["a"])
+
+
+def test_many_files_hold_few_descriptors(tmp_path):
+    resource = pytest.importorskip("resource")
+    np.save(tmp_path / "a.npy", ROWS)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+    try:
+        assert read_queries([tmp_path / "a.npy"] * 300, dimensions=3).tolist() == ROWS * 300
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

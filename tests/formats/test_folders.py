@@ -74,6 +74,19 @@ def test_a_coordinate_that_one_file_leaves_null_is_missing(read, files, order):
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("value", ["a", 2**53 + 1])
+def test_a_column_that_pandas_saved_without_values_takes_the_others_type(read, files, order, value):
+    paths = files(pd.DataFrame({"x": [1.0], "s": [np.nan]}), {"x": [2.0], "s": [value]})
+    assert read(paths[::order], attributes="s").attributes == {"s": [None, value][::order]}
+
+
+def test_the_name_of_a_partition_may_be_encoded(read, tmp_path):
+    (tmp_path / "the%20year=1990").mkdir()
+    pq.write_table(pa.table({"x": [1.0]}), tmp_path / "the%20year=1990" / "a.parquet")
+    assert read(tmp_path, attributes=["the year"]).attributes == {"the year": [1990]}
+
+
+@pytest.mark.parametrize("order", [1, -1])
 def test_only_one_file_stores_its_index(read, tmp_path, order):
     frame = pd.DataFrame({"x": [1.0, 2, 3, 4], "y": [5.0, 6, 7, 8]})
     paths = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
