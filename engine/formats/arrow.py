@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from datetime import date, datetime, time
 from typing import Any
 
@@ -39,6 +38,8 @@ def contiguous(column: Any) -> pa.Array:
 
 def plain(column: Any) -> Any:
     """Undo the encodings of text and categories, which differ between libraries and chunks."""
+    if pa.types.is_string(column.type):
+        return column
     kind = stored_type(column.type)
     encoded = kind != column.type and (pa.types.is_dictionary(column.type) or kind == pa.string())
     return converted(contiguous(column), kind) if encoded else column
@@ -86,11 +87,17 @@ def arrow_column(values: Any, name: str) -> pa.Array:
 
 
 def _converted(values: Any, name: str) -> pa.Array:
-    are_objects = isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object)
+    are_objects = type(values) is list or getattr(values, "dtype", None) == np.dtype(object)
     try:
-        with suppress(*[pa.ArrowTypeError] * are_objects):  # A date after a datetime is one.
+        try:
             column = pa.array(values, from_pandas=True)
-            if not are_objects or not _TIMES.search(str(column.type)):
+        except pa.ArrowTypeError:  # such as a date after a datetime
+            if not are_objects:
+                raise
+        else:
+            kind = column.type
+            may_hold_times = _TIMES.search(str(kind)) if kind.num_fields else pa.types.is_temporal(kind)
+            if not (are_objects and may_hold_times):
                 return contiguous(column)
         return contiguous(_with_times(values))
     except REFUSALS as error:

@@ -42,6 +42,8 @@ class Column:
         return self._values.type
 
     def __getitem__(self, rows: slice) -> pa.Array:
+        if isinstance(self._values, pa.Array):
+            return self._values if rows == slice(0, len(self._values)) else self._values[rows]
         column, kind = arrow_column(self._values[rows], self._name), self.type
         return (
             column if column.type == kind or len(column) > column.null_count else pa.nulls(len(column), kind)
