@@ -9,7 +9,7 @@ import numpy as np
 from engine.arrays import ByteArray, IntArray
 from engine.attributes.kernels import require_gatherable
 from engine.attributes.lookup import find_record
-from engine.kernels.compiler import EntryPoint, inline
+from engine.kernels.compiler import EntryPoint, inline, kernel
 from engine.kernels.scalars import quotient
 from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, part
 from engine.kernels.structs import Struct
@@ -60,10 +60,10 @@ def _expect(file: PageFile, start: int, size: int) -> None:
 
 
 @inline
-def _span(layout: Layout, records: Bytes, record: int, column: int) -> tuple[Longs, int]:
-    """A heap value's start, which can be changed, and its length."""
+def _span(layout: Layout, records: Bytes, record: int, column: int) -> tuple[int, int]:
+    """A heap value's start and length."""
     at = record * layout.record_bytes + layout.spans[column]
-    return as_longs(part(records, at, 8)), as_ints(part(records, at + 8, 4))[0]
+    return as_longs(part(records, at, 8))[0], as_ints(part(records, at + 8, 4))[0]
 
 
 @inline
@@ -73,10 +73,10 @@ def _copy_record(reader: Reader, layout: Layout, row: int, out: Bytes) -> int:
     copy_out(file, reader.tally, reader.cursor, row * layout.record_bytes, out)
     for column in range(len(layout.spans)):
         start, length = _span(layout, out, 0, column)
-        if not (length >= 0 and 0 <= start[0] <= layout.heap_bytes - length):
+        if not (length >= 0 and 0 <= start <= layout.heap_bytes - length):
             refuse(file, quotient(row * layout.record_bytes, file.block_size))
             return 0
-        _expect(file, layout.heap_start + start[0], length)
+        _expect(file, layout.heap_start + start, length)
         heap_bytes += length
     return heap_bytes
 
@@ -90,8 +90,38 @@ def _count_for(reader: Reader, counters: Longs, query: int) -> None:
     )
 
 
+@kernel
+def _copy_heap(
+    reader: Reader,
+    layout: Layout,
+    offsets: Longs,
+    counters: Longs,
+    places: Longs,
+    records: Bytes,
+    heap: Bytes,
+) -> None:
+    """One column after another. Each takes the spare end of `places` to remember how far it has come."""
+    columns, copied, filled = len(layout.spans), places[len(places) - 1], 0
+    ends = part(places, len(places) - 1 - columns, columns)
+    for column in range(columns):
+        ends[column] = filled
+        for record in range(copied):
+            filled += _span(layout, records, record, column)[1]
+    record = 0
+    for query in range(len(offsets) - 1):
+        _count_for(reader, counters, query)
+        while record < copied and places[record] < offsets[query + 1]:
+            for column in range(columns):
+                start, length = _span(layout, records, record, column)
+                out = part(heap, ends[column], length)
+                copy_out(reader.file, reader.tally, reader.cursor, layout.heap_start + start, out)
+                ends[column] += length
+            record += 1
+    _count_for(reader, counters, -1)
+
+
 @EntryPoint
-def _copy_records(
+def _copy_rows(
     reader: Reader,
     layout: Layout,
     wanted: Longs,
@@ -99,10 +129,14 @@ def _copy_records(
     counters: Longs,
     places: Longs,
     records: Bytes,
+    heap: Bytes,
 ) -> int:
-    """Returns the bytes that they have in the heap. The last of `places` is set to their number."""
+    """Returns the bytes that they have in the heap, which are copied only if they fit.
+
+    The last of `places` is set to their number. A second call, with no ids, copies the heap alone.
+    """
     file, size, heap_bytes, copied = begin_reading(reader, False), layout.record_bytes, 0, 0
-    for query in range(len(offsets) - 1):
+    for query in range(len(offsets) - 1 if len(wanted) else 0):
         _count_for(reader, counters, query)
         first = copied
         for place in range(offsets[query], offsets[query + 1]):
@@ -114,38 +148,11 @@ def _copy_records(
         for record in range(first, copied):
             row, wanted[places[record]] = wanted[places[record]], TAKEN
             heap_bytes += _copy_record(reader, layout, row, part(records, record * size, size))
+        places[len(places) - 1] = copied
     _count_for(reader, counters, -1)
-    places[len(places) - 1] = copied
+    if len(layout.spans) and heap_bytes <= len(heap):
+        _copy_heap(reader, layout, offsets, counters, places, records, heap)
     return heap_bytes
-
-
-@EntryPoint
-def _copy_heap(
-    reader: Reader,
-    layout: Layout,
-    offsets: Longs,
-    counters: Longs,
-    places: Longs,
-    records: Bytes,
-    heap: Bytes,
-) -> None:
-    """Give the copied records a heap of their own."""
-    file, filled, record = begin_reading(reader, False), 0, 0
-    for query in range(len(offsets) - 1):
-        _count_for(reader, counters, query)
-        while record < len(places) and places[record] < offsets[query + 1]:
-            for column in range(len(layout.spans)):
-                start, length = _span(layout, records, record, column)
-                copy_out(
-                    file,
-                    reader.tally,
-                    reader.cursor,
-                    layout.heap_start + start[0],
-                    part(heap, filled, length),
-                )
-                start[0], filled = filled, filled + length
-            record += 1
-    _count_for(reader, counters, -1)
 
 
 @EntryPoint
@@ -159,7 +166,7 @@ def _weigh(reader: Reader, layout: Layout, ids: Longs, record: Bytes, weights: L
         weight = layout.record_bytes + _copy_record(reader, layout, row, record)
         for column in range(len(layout.spans) if file.failed_page < 0 else 0):
             start, length = _span(layout, record, 0, column)
-            first, last = pages_under(file, layout.heap_start + start[0], length)
+            first, last = pages_under(file, layout.heap_start + start, length)
             for page in range(first, last + 1 if length else first):
                 read_page(file, reader.tally, reader.cursor, page)
         if file.failed_page < 0:
@@ -173,6 +180,7 @@ class Excerpts:
         """Unless `by_id`, rows are asked for by their numbers."""
         about = file.description
         self._pages, self._record_bytes, self._columns = file.pages, record_bytes, len(spans)
+        self._usual_heap_bytes = 2 * about["heap_bytes"] // max(about["rows"], 1) + 1 if spans else 0
         self._layout = Layout(
             rows=about["rows"],
             record_bytes=record_bytes,
@@ -190,13 +198,18 @@ class Excerpts:
         room, layout = len(wanted), self._layout
         if room * self._record_bytes > _MOST_SPARE_BYTES:  # nearly all may be padding
             room = int(np.count_nonzero(wanted >= 0))
-        places, records = np.empty(room + 1, np.int64), np.empty(room * self._record_bytes, np.uint8)
-        heap_bytes = self._pages.call(_copy_records, layout, wanted, offsets, counters, places, records)
-        require_gatherable(heap_bytes, self._columns)
-        places, heap = places[: places[-1]], np.empty(heap_bytes, np.uint8)
-        if self._columns:
-            self._pages.call(_copy_heap, layout, offsets, counters, places, records, heap)
-        return places, records[: len(places) * self._record_bytes], heap
+        places, records = (
+            np.zeros(room + self._columns + 1, np.int64),
+            np.empty(room * self._record_bytes, np.uint8),
+        )
+        heap = np.empty(min(room * self._usual_heap_bytes, _MOST_SPARE_BYTES), np.uint8)
+        size = self._pages.call(_copy_rows, layout, wanted, offsets, counters, places, records, heap)
+        if size > len(heap):
+            require_gatherable(size, self._columns)
+            heap = np.empty(size, np.uint8)
+            self._pages.call(_copy_rows, layout, wanted[:0], offsets, counters, places, records, heap)
+        copied = places.item(-1)
+        return places[:copied], records[: copied * self._record_bytes], heap[:size]
 
     def weights(self, ids: IntArray) -> IntArray:
         """The bytes that each id's columns take, or -1 where they are absent or lie in a damaged block."""

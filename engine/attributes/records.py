@@ -5,7 +5,7 @@ Text, bytes and nested values lie in a heap, and the record holds their start an
 costs one block, and one more for each such column, however many columns there are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from engine.arrays import ByteArray, IntArray
 from engine.attributes import buffers, nested
 from engine.attributes.buffers import Storage
-from engine.attributes.kernels import gather_spans
+from engine.attributes.kernels import require_gatherable
 
 Records = NDArray[np.void]
 
@@ -58,35 +58,31 @@ class RecordFormat:
                 records[f"length{number}"] = np.diff(offsets)
         return records
 
-    def span(self, records: Records, column: int) -> tuple[IntArray, IntArray]:
-        """Where a heap column's values start, and their lengths."""
-        return records[f"start{column}"].astype(np.int64), records[f"length{column}"].astype(np.int64)
-
     def span_offset(self, column: int) -> int:
         """Where in a record a heap column's start lies. Its length follows."""
         assert self.dtype.fields is not None
         return self.dtype.fields[f"start{column}"][1]
 
-    def batch_of(self, records: ByteArray, heap: ByteArray) -> pa.RecordBatch:
-        """Every column of records that lie end to end."""
-        arrays = self.unpack(records.view(self.dtype), heap, range(len(self.schema)))
+    def batch_of(self, content: ByteArray, heap: ByteArray) -> pa.RecordBatch:
+        """Every column of records that lie end to end, with a heap of one column after another."""
+        records, arrays = content.view(self.dtype), []
+        for column in range(len(self.schema)):
+            size = int(records[f"length{column}"].sum()) if column in self.heap_columns else 0
+            arrays.append(self.unpack(records, column, heap[:size]))
+            heap = heap[size:]
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
-    def unpack(self, records: Records, heap: ByteArray, columns: Sequence[int]) -> list[pa.Array]:
-        """Copies of some columns. The records, and their spans of the heap, must have been verified."""
-        valid = records["valid"]
-        complete = np.logical_and.reduce(valid, axis=0).tolist()
-        arrays = []
-        for number in columns:
-            kind, storage = self._types[number], self._storage[number]
-            present = None if complete[number] else valid[:, number]
-            if storage is Storage.NOTHING or not len(records):
-                values = pa.nulls(len(records), kind)
-            elif storage is Storage.FIXED:
-                values = buffers.fixed_array(kind, records[f"value{number}"].copy().view(np.uint8), present)
-            elif storage is Storage.BYTES:
-                values = buffers.string_array(kind, *gather_spans(heap, *self.span(records, number)), present)
-            else:
-                values = nested.decode(kind, heap, self.span(records, number)[0], valid[:, number])
-            arrays.append(values)
-        return arrays
+    def unpack(self, records: Records, column: int, heap: ByteArray) -> pa.Array:
+        """One column. `heap` has any values that it has there, end to end, and is not copied."""
+        kind, storage, valid = self._types[column], self._storage[column], records["valid"][:, column]
+        if storage is Storage.NOTHING or not len(records):
+            return pa.nulls(len(records), kind)
+        present = None if (valid := valid.copy()).all() else valid
+        if storage is Storage.FIXED:
+            return buffers.fixed_array(kind, records[f"value{column}"].copy().view(np.uint8), present)
+        require_gatherable(len(heap), columns=1)
+        offsets = np.zeros(len(records) + 1, np.int32)
+        np.cumsum(records[f"length{column}"], out=offsets[1:])
+        if storage is Storage.BYTES:
+            return buffers.string_array(kind, offsets, heap, present)
+        return nested.decode(kind, heap, offsets[:-1].astype(np.int64), valid)

@@ -166,10 +166,10 @@ class FileTable:
     def _column(self, records: Records, column: int, reader: Reader) -> pa.Array:
         heap = np.empty(0, np.uint8)
         if column in self._format.heap_columns:
-            starts, lengths = self._format.span(records, column)
-            heap = self._pages.gather(starts + self._heap_start, lengths, reader)
-            records[f"start{column}"] = lengths.cumsum() - lengths
-        return self._format.unpack(records, heap, [column])[0]
+            heap = self._pages.gather(
+                records[f"start{column}"] + self._heap_start, records[f"length{column}"], reader
+            )
+        return self._format.unpack(records, column, heap)
 
     def weights(self, ids: IntArray) -> IntArray:
         return self._excerpts.weights(ids)
@@ -193,4 +193,4 @@ class FileTable:
 
     def _keys_at(self, rows: IntArray) -> tuple[Records, pa.Array]:
         records, heap = self._records(self._key_excerpts, rows)
-        return records, self._format.unpack(records, heap, [0])[0]
+        return records, self._format.unpack(records, 0, heap)

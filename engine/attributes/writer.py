@@ -75,7 +75,7 @@ class TableWriter:
             self._first_id = None
         records = self._format.pack(ids, batch, self._to_heap)
         for place, column in enumerate(self._format.heap_columns):
-            self._longest[place] = max(self._longest[place], int(self._format.span(records, column)[1].max()))
+            self._longest[place] = max(self._longest[place], int(records[f"length{column}"].max()))
         self._blocks.write(records)
         self._ids.append(records_of(numbers[:, None], ids))
         if self._has_keys:

@@ -185,7 +185,7 @@ class StoredPart(Part):
                 np.delete(np.arange(file.blocks), damaged),
                 np.full((file.blocks, size), 0xFF, np.uint8),
             )
-            blocks[sound] = file.pages.gather(sound * size, np.full(len(sound), size)).reshape(-1, size)
+            blocks[sound] = file.pages.gather(sound * size, size).reshape(-1, size)
             mask |= blocks.reshape(-1)[: len(mask)]
             for block in damaged:
                 assert on_damage is not None
@@ -206,7 +206,7 @@ class StoredPart(Part):
         if len(self.recent):
             dead |= self.recent.take(self.recent.searchsorted(found), mode="clip") == found
         if self.deletions is not None:
-            dead |= self.deletions.pages.gather(found >> 3, np.ones_like(found)) >> (found & 7) & 1 == 1
+            dead |= self.deletions.pages.gather(found >> 3, 1) >> (found & 7) & 1 == 1
         positions[places[dead]] = -1
         return positions
 

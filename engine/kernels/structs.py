@@ -49,6 +49,7 @@ class _StructClass(_StructureClass):
         if bases != (ctypes.Structure,):
             cls.field_types = dict(cls.__annotations__)
             cls._fields_ = [(field, _C_TYPES.get(kind, kind)) for field, kind in cls.field_types.items()]
+            cls.span_names = {field for field, kind in cls.field_types.items() if issubclass(kind, Span)}
             cls.numba_type = StructType(f"{cls.__module__}.{name}")
             _CLASSES[cls.numba_type.name] = cls
             declare_fields(StructType, cls.field_types, _get_field)
@@ -61,6 +62,7 @@ class Struct(ctypes.Structure, metaclass=_StructClass):
     """
 
     field_types: ClassVar[dict[str, Any]]
+    span_names: ClassVar[set[str]]
     numba_type: ClassVar[StructType]
 
     def __init__(self, **fields: Any) -> None:
@@ -69,10 +71,10 @@ class Struct(ctypes.Structure, metaclass=_StructClass):
     def assign(self, **fields: Any) -> None:
         """Set fields from Python."""
         held = self.__dict__.setdefault("_held", {})
+        held.update(fields)
         for name, value in fields.items():
             kind = self.field_types[name]
-            held[name] = value
-            setattr(self, name, kind.over(value) if issubclass(kind, Span) else value)
+            setattr(self, name, kind.over(value) if name in self.span_names else value)
 
     def array(self, name: str) -> np.ndarray:
         """The array that was given for a span."""

@@ -5,9 +5,8 @@ import io
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +30,7 @@ from engine.pager.state import (
     SystemCalls,
     new_cursor,
     pages_under,
+    refuse,
 )
 from engine.system import maps
 
@@ -84,28 +84,26 @@ def _start_count(reader: Reader) -> None:
 
 
 @inline
-def _announce_spans(file: PageFile, starts: Longs, lengths: Longs) -> None:
-    for index in range(len(starts)):
-        if lengths[index]:
-            first, last = pages_under(file, starts[index], lengths[index])
-            announce_now(file, first, last)
+def _length_at(lengths: Longs, index: int) -> int:
+    return lengths[lesser(index, len(lengths) - 1)]
 
 
 @EntryPoint
 def _copy_spans(reader: Reader, starts: Longs, lengths: Longs, out: Bytes) -> None:
-    file, filled, is_announced, length = begin_reading(reader, False), 0, False, 0
+    file, joined, announced = begin_reading(reader, False), 0, 0
     for index in range(len(starts)):
+        start, length = starts[index], _length_at(lengths, index)
+        if not (0 <= length <= len(out) - joined and 0 <= start <= file.pages * file.block_size - length):
+            refuse(file, file.pages)
         # Spans that follow each other are copied as one.
-        end, length = starts[index] + lengths[index], length + lengths[index]
-        if not (lengths[index] >= 0 and 0 <= starts[index] <= file.pages * file.block_size - lengths[index]):
-            file.failed_page = file.pages
-            raise DamagedPageError
-        if index + 1 == len(starts) or starts[index + 1] != end:
-            copy_out(file, reader.tally, reader.cursor, end - length, part(out, filled, length))
-            filled, length = filled + length, 0
-            if file.fetched and not is_announced:
-                _announce_spans(file, starts, lengths)
-                is_announced = True
+        joined += length
+        if index + 1 == len(starts) or starts[index + 1] != start + length:
+            copy_out(file, reader.tally, reader.cursor, start + length - joined, part(out, 0, joined))
+            out, joined = part(out, joined, len(out) - joined), 0
+        while file.fetched and announced < len(starts):
+            first, last = pages_under(file, starts[announced], greater(_length_at(lengths, announced), 1))
+            announce_now(file, first, last)
+            announced += 1
 
 
 @EntryPoint
@@ -123,6 +121,23 @@ def _find_damage(reader: Reader, first: int, is_damaged: Bytes) -> None:
             file.failed_page = -1
             read_page(file, reader.tally, reader.cursor, page)
             is_damaged[page - first] = file.failed_page >= 0
+
+
+class _Counting(NamedTuple):
+    reader: Reader
+    reads: Reads
+    idle: list[Reader]
+
+    def __enter__(self) -> Reader:
+        _start_count(self.reader)
+        return self.reader
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            counters = self.reader.array("counters")
+            self.reads.pages += counters.item(OTHER_PAGES)
+            self.reads.misses += counters.item(CACHE_MISSES)
+            self.idle.append(self.reader)
 
 
 class PagedFile:
@@ -178,15 +193,9 @@ class PagedFile:
             tally = new_tally(self.pages)
             return Reader(file=self.view, tally=tally, cursor=cursor, counters=tally.array("counters"))
 
-    @contextmanager
-    def counting(self, reads: Reads) -> Iterator[Reader]:
-        """A reader, whose distinct pages are added to `reads` when the block ends."""
-        _start_count(reader := self._borrow())
-        yield reader
-        counters = reader.array("counters")
-        reads.pages += int(counters[OTHER_PAGES])
-        reads.misses += int(counters[CACHE_MISSES])
-        self._idle.append(reader)
+    def counting(self, reads: Reads) -> _Counting:
+        """Gives a `with` block a reader, whose distinct pages are added to `reads` when it ends."""
+        return _Counting(self._borrow(), reads, self._idle)
 
     def call(self, entry_point: EntryPoint, *arguments: object, reader: Reader | None = None) -> Any:
         """Call compiled code with a reader as its first argument. Without one, nobody sees the count."""
@@ -199,16 +208,21 @@ class PagedFile:
             self._idle.append(lent)
         return result
 
-    def gather(self, starts: np.ndarray, lengths: np.ndarray, reader: Reader | None = None) -> np.ndarray:
-        """A copy of some spans of bytes, end to end."""
-        starts, lengths = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(lengths, np.int64)
-        out = np.empty(int(np.maximum(lengths, 0).sum()), np.uint8)
-        self.call(_copy_spans, starts, lengths, out, reader=reader)
+    def gather(
+        self, starts: np.ndarray, lengths: np.ndarray | int, reader: Reader | None = None
+    ) -> np.ndarray:
+        """A copy of some spans of bytes, end to end. They may all have one length."""
+        if isinstance(lengths, int):
+            size, lengths = lengths * len(starts), np.array([lengths])
+        elif not 0 <= (size := int((lengths := lengths.astype(np.int64)).sum())) <= len(starts) * self.bytes:
+            raise self.damage(self.pages)
+        out = np.empty(size, np.uint8)
+        self.call(_copy_spans, np.ascontiguousarray(starts, np.int64), lengths, out, reader=reader)
         return out
 
     def read(self, start: int, size: int, reader: Reader | None = None) -> np.ndarray:
         """A copy of one span of bytes."""
-        return self.gather(np.array([start]), np.array([size]), reader)
+        return self.gather(np.array([start]), int(size), reader)
 
     def damaged_pages(self, first: int, end: int) -> Iterator[int]:
         """Those of a range that fail their checksums now, whether or not they passed before."""

@@ -56,7 +56,7 @@ def _holds(page: OpenPage, query: Query, position: int) -> bool:
     return (page.start <= position) & (position < page.end) & (page.query == query.number)
 
 
-@kernel
+@inline
 def _open_leaf(task: Task, measurer: Measurer, query: Query, position: int, rows_end: int) -> bool:
     segment, leaf = task.segment, measurer.leaf
     page, tally = (

@@ -85,9 +85,11 @@ class Segment:
         self, first_page: int, size: int, numbers: np.ndarray, reader: Reader | None = None
     ) -> np.ndarray:
         """The bytes of some items of a region, in which none straddles a page."""
-        pages, places = np.divmod(np.asarray(numbers, np.int64), self.header.block_size // size)
-        starts = (first_page + pages) * self.header.block_size + places * size
-        return self.pages.gather(starts, np.full(len(starts), size), reader)
+        numbers, block_size = np.asarray(numbers, np.int64), self.header.block_size
+        starts = numbers * size + first_page * block_size
+        if spare := block_size % size:
+            starts += numbers // (block_size // size) * spare
+        return self.pages.gather(starts, size, reader)
 
     def nodes(self) -> np.ndarray:
         """Every node, as a row of float32 words."""
