@@ -4,7 +4,6 @@ A fit standardizes a sample (`harp_space`), merges it bottom-up (`harp_merging`)
 outliers aside, and then reassigns every row to the cluster with which it scores best.
 """
 
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,8 +14,8 @@ from sklearn.utils import check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from engine.ctree.harp_merging import Agglomeration
-from engine.ctree.harp_space import Floats, Histograms, Integers, fit_histograms, fit_space, validate
-from engine.errors import InvalidInputError
+from engine.ctree.harp_space import Histograms, fit_histograms, fit_space, validate
+from engine.trees.sampling import CHUNK_VALUES, Floats, Integers, check_count, sample_of
 
 # Merging keeps a score for each pair of sampled rows: 400 MB at the limit.
 SAMPLE_LIMIT = 10_000
@@ -24,7 +23,7 @@ DEFAULT_SAMPLE = 2_000
 SMALLEST_DEFAULT_SAMPLE = 200
 # Sampled rows² × dimensions, the work of one loosening step.
 STEP_BUDGET = 400_000_000
-MOST_AUTOMATIC_CLUSTERS = 32
+MOST_AUTOMATIC_CLUSTERS = 32  # Two nodes' worth.
 # A cluster is tiny below this share of the mean size.
 TINY = 0.2
 # Tiny clusters that together hold more of the rows than this are a loose cluster yet to form.
@@ -35,10 +34,9 @@ SELECTED = 0.6
 # in a dimension, the widest of them is less dense than average, and yet real.
 BEYOND_CHANCE = 0.6
 OUTLIER_DEVIATIONS = 3.0
-REASSIGNMENTS = 10
+REASSIGNMENTS = 10  # Only a guard against a cycle.
 # Keeps a cluster of equal values from having an infinite likelihood, or no width at all.
 LEAST_VARIANCE = 1e-4
-CHUNK_VALUES = 1 << 20
 
 
 class Clusters(NamedTuple):
@@ -100,8 +98,8 @@ class HARP(ClusterMixin, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Find the clusters of the rows of `X`. `y` is ignored."""
         for name, value in (("n_clusters", self.n_clusters), ("max_samples", self.max_samples)):
-            if value is not None and not (isinstance(value, Integral) and 1 <= value <= SAMPLE_LIMIT):
-                raise InvalidInputError(f"{name} is {value!r}: give None or 1 to {SAMPLE_LIMIT:,}.")
+            if value is not None:
+                check_count(name, value, SAMPLE_LIMIT)
         rows = validate_data(self, X, dtype="numeric")
         sample = self._sample(rows)
         self._space = fit_space(sample)
@@ -124,9 +122,7 @@ class HARP(ClusterMixin, BaseEstimator):  # type: ignore[misc]
     def _sample(self, rows: NDArray[Any]) -> Floats:
         affordable = np.clip(np.sqrt(STEP_BUDGET / rows.shape[1]), SMALLEST_DEFAULT_SAMPLE, DEFAULT_SAMPLE)
         size = self.max_samples or max(int(affordable), self.n_clusters or 1)
-        if len(rows) > size:
-            rows = rows[np.sort(check_random_state(self.random_state).choice(len(rows), size, replace=False))]
-        return rows.astype(np.float64)
+        return sample_of(rows, size, check_random_state(self.random_state))
 
     def _assign(self, rows: NDArray[Any]) -> tuple[Integers, NDArray[np.bool_]]:
         labels, outliers = np.empty(len(rows), np.intp), np.empty(len(rows), np.bool_)
@@ -186,9 +182,9 @@ def _partition(points: Floats, clusters: Clusters) -> list[Integers]:
 
 def _evidence(points: Floats, clusters: Clusters) -> float:
     """The criterion for all the points as these clusters share them out. Higher is better."""
-    parts = _partition(points, clusters)
-    variances = np.array([points[part].var(axis=0) for part in parts])
-    return float(_gains(np.array([len(part) for part in parts]), variances, len(points)).sum())
+    members = _partition(points, clusters)
+    variances = np.array([points[rows].var(axis=0) for rows in members])
+    return float(_gains(np.array([len(rows) for rows in members]), variances, len(points)).sum())
 
 
 def _describe(points: Floats, histograms: Histograms, cores: list[Integers]) -> Clusters:

@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.ctree.harp_space import Floats, Histograms, Integers, validate
+from engine.ctree.harp_space import Histograms, validate
 from engine.kernels import spans
 from engine.kernels.compiler import EntryPoint, inline, kernel
 from engine.kernels.lanes import LANES, at_most, load, only, padded, splat, store
 from engine.kernels.scalars import greater, lesser
 from engine.kernels.spans import Longs, as_bytes, copy, part
 from engine.kernels.structs import Struct
+from engine.trees.sampling import Floats, Integers
 
-STEPS = 32
+STEPS = 32  # Of loosening. Each scores every pair again.
 BARRED = -np.inf
 # The half variance given to a dimension that fails validation: no threshold then selects it.
 REJECTED = 2.0
@@ -48,8 +49,8 @@ class Profiles(Struct):
         super().__init__(means=means, half_variances=half_variances, totals=totals, selected=selected)
         self.least_dimensions, self.least_relevance = thresholds
 
-    def describe(self, slots: slice, means: Floats, half_variances: Floats) -> None:
-        self.array("means")[:, slots], self.array("half_variances")[:, slots] = means.T, half_variances.T
+    def describe(self, places: slice, means: Floats, half_variances: Floats) -> None:
+        self.array("means")[:, places], self.array("half_variances")[:, places] = means.T, half_variances.T
 
 
 class Pairs(NamedTuple):
@@ -144,8 +145,8 @@ def _rescore(
 class Agglomeration:
     """Clusters of standardized points, one point each at first.
 
-    `sizes`, `means` and `variances` have a slot per cluster. A cluster that was absorbed or set
-    aside leaves a slot of size 0 until the thresholds next loosen. Without histograms, no dimension
+    `sizes`, `means` and `variances` have a place per cluster. A cluster that was absorbed or set
+    aside leaves a place of size 0 until the thresholds next loosen. Without histograms, no dimension
     fails validation.
     """
 
@@ -162,9 +163,9 @@ class Agglomeration:
     def __len__(self) -> int:
         return int(np.count_nonzero(self.sizes))
 
-    def members(self, slots: Integers) -> list[Integers]:
+    def members(self, places: Integers) -> list[Integers]:
         """The points of each of these clusters."""
-        return [np.array(self._members[slot]) for slot in slots]
+        return [np.array(self._members[place]) for place in places]
 
     def merge_down_to(self, count: int) -> None:
         while len(self) > count:
@@ -175,27 +176,27 @@ class Agglomeration:
                 self._thresholds = next(self._steps)
                 self._tabulate()
 
-    def set_aside(self, slots: NDArray[np.bool_]) -> None:
+    def set_aside(self, places: NDArray[np.bool_]) -> None:
         """Take these clusters out of the merging, as outliers."""
-        self.sizes[slots] = 0
+        self.sizes[places] = 0
         self._tabulate()
 
     def _tabulate(self) -> None:
         live = np.flatnonzero(self.sizes)
         self.sizes, self.means, self.variances = self.sizes[live], self.means[live], self.variances[live]
-        self._members = [self._members[slot] for slot in live]
+        self._members = [self._members[place] for place in live]
         self._profiles = Profiles(len(live), self.means.shape[1], self._thresholds)
         self._describe(slice(len(live)))
         scores = np.full((len(live), len(live)), BARRED, np.float32)
         score_all(self._profiles, len(live), scores)
         self._pairs = Pairs(scores, scores.max(axis=1), scores.argmax(axis=1))
 
-    def _describe(self, slots: slice) -> None:
-        means, variances = self.means[slots], self.variances[slots]
+    def _describe(self, places: slice) -> None:
+        means, variances = self.means[places], self.variances[places]
         halves = variances / 2
         if self._histograms is not None and self._thresholds.dimensions:
             halves[~validate(self._histograms, means, variances)] = REJECTED
-        self._profiles.describe(slots, means, halves)
+        self._profiles.describe(places, means, halves)
 
     def _merge(self, kept: int, gone: int) -> None:
         share = self.sizes[gone] / (self.sizes[kept] + self.sizes[gone])

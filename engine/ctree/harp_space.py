@@ -13,13 +13,9 @@ from scipy.special import kolmogorov
 from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.scalars import greater, lesser, quotient
 from engine.kernels.spans import Bytes, Doubles, part
+from engine.trees.sampling import Floats, Integers, rescaled
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.intp]
-
-UNIFORMITY_LEVEL = 0.05
-# In ranges of the fitted sample. Keeps the squares of far-off rows finite.
-FARTHEST = 1e6
+UNIFORMITY_LEVEL = 0.05  # The usual level of a statistical test.
 
 
 class Histograms(NamedTuple):
@@ -41,9 +37,7 @@ class Space(NamedTuple):
     deviation: Floats
 
     def project(self, rows: NDArray[np.floating]) -> Floats:
-        with np.errstate(over="ignore"):
-            points: Floats = (rows[:, self.columns] - self.low) / self.span
-        np.clip(points, -FARTHEST, FARTHEST, out=points)
+        points = rescaled(rows[:, self.columns], self.low, self.span)
         points -= self.mean
         points /= self.deviation
         return np.ascontiguousarray(points)

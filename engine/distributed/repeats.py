@@ -49,10 +49,9 @@ class HashList:
 class Lister:
     """Watches the chunks of one shard go by. `memory` is that of the shard's build."""
 
-    def __init__(self, scratch: Path, shard: Path, memory: int = 1 << 30) -> None:
+    def __init__(self, scratch: Path, shard: Path, memory: int) -> None:
         self._folder, self._shard, self._memory = attempt_path(scratch), shard, memory
         self.lists: list[HashList] = []
-        self.runs = self.lists
 
     def watch(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         files.make_directory(self._folder)
@@ -74,9 +73,6 @@ class Lister:
                     for pairs in sorted_records(spool, self._memory // 4):
                         file.write(pairs)
                 self.lists.append(HashList(role, file.path, self._shard))
-
-
-Run, RunWriter = HashList, Lister
 
 
 def refuse_repeats(lists: Sequence[HashList], number: int, ranges: int) -> None:

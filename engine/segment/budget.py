@@ -47,9 +47,7 @@ class Budget:
     @property
     def _free(self) -> float:
         overhead = _FIXED_BYTES + _MODEL_BYTES_PER_DIMENSION * self.shape.dimensions
-        return max(
-            self.memory - max(overhead - _SPARE * self.ample, 0), min(self.memory / 2, LEAST_MEMORY / 4)
-        )
+        return max(self.memory - max(overhead - _SPARE * self.ample, 0), min(self.memory, LEAST_MEMORY / 4))
 
     @property
     def spooled(self) -> int:
@@ -60,10 +58,14 @@ class Budget:
         return int(_PAIRS * self._free)
 
     @property
+    def sorting(self) -> int:
+        return int(_WORKING * self._free)
+
+    @property
     def buffer(self) -> int:
         return min(int(_BUFFER * self.ample), _CHUNK_BYTES)
 
-    def working(self, has_spilled: bool) -> float:
+    def _working(self, has_spilled: bool) -> float:
         return self._free * (_WORKING_IF_SPILLED if has_spilled else _WORKING)
 
     def reading_rows(self) -> int:
@@ -79,23 +81,25 @@ class Budget:
 
     def share_rows(self, shape: Shape, nodes: NodeShape, has_spilled: bool) -> int:
         """The most rows that are grown into one subtree."""
-        working, cost = self.working(has_spilled), _bytes_per_row_grown(shape, nodes)
+        working, cost = self._working(has_spilled), _bytes_per_row_grown(shape, nodes)
         alone = int(max(working, _WORKING * LEAST_MEMORY / _SHARES_AT_ONCE) / cost)
         usual = int(min(working / _SHARES_AT_ONCE, _MOST_SHARE_BYTES) / cost)
         return max(usual, min(_LEAST_SHARE_RUNS * shape.run_rows, alone), _LEAST_CHUNK_ROWS)
 
     def shares_at_once(self, shape: Shape, nodes: NodeShape, has_spilled: bool, rows: int) -> int:
         """How many of so many rows can be grown, beside one that is being written."""
-        return max(1, int(self.working(has_spilled) / _bytes_per_row_grown(shape, nodes) / rows) - 1)
+        return max(1, int(self._working(has_spilled) / _bytes_per_row_grown(shape, nodes) / rows) - 1)
 
-    def chunks(self, has_spilled: bool, has_many_piles: bool) -> tuple[int, int]:
+    def chunks(self, has_spilled: bool, may_be_long: bool) -> tuple[int, int]:
         """The rows that are dealt at once, and how many such chunks may be under way."""
-        size = max(min(int(_BUFFER_IF_SPILLED * self._free), _CHUNK_BYTES) if has_spilled else 0, self.buffer)
-        if has_many_piles:  # a chunk may go to a hundred files, and short writes are slow
+        size = self.buffer
+        if has_spilled:
+            size = min(int(_BUFFER_IF_SPILLED * Budget(self.ample, self.shape)._free), _CHUNK_BYTES)
+        if may_be_long:  # a chunk may go to a hundred files, and short writes are slow
             size *= min(max(self.memory >> 28, 1), 4)
         row = max(ID_BYTES + self.shape.row_bytes, 4 * max(self.shape.dimensions, LANES))
         rows = max(size // row, min(2 * size // row, LANES), _LEAST_CHUNK_ROWS)
-        return rows, max(2, int(self.working(has_spilled) / size / _COPIES_OF_A_CHUNK))
+        return rows, max(2, int(self._working(has_spilled) / size / _COPIES_OF_A_CHUNK))
 
 
 def _bytes_per_row_grown(shape: Shape, nodes: NodeShape) -> float:

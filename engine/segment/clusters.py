@@ -87,7 +87,7 @@ def by_turns(count: int) -> Clusters:
 
 def fit_clusterer(
     name: str, clusterer: Any, model: Model, sample: np.ndarray, seed: int, memory: int
-) -> Clusters:
+) -> Clusters | None:
     """Fit HARP, spectral clustering or the user's own clusterer to embedded rows, in the rows' units."""
     from sklearn.base import clone
     from sklearn.neighbors import KNeighborsClassifier
@@ -96,7 +96,9 @@ def fit_clusterer(
     sample = sample[:_FITTED_ROWS]
     if tree is not None and memory < _AMPLE_MEMORY:
         by_width = memory // (_BYTES_PER_VALUE * model.shape.dimensions)
-        sample = sample[: max(min(math.isqrt(memory // _BYTES_PER_PAIR), by_width), 2)]
+        if by_width < LANES:  # too few rows to show any cluster
+            return None
+        sample = sample[: min(math.isqrt(memory // _BYTES_PER_PAIR), by_width)]
     clusterer = clone(clusterer, safe=False) if tree is None else tree.clusterer(len(sample), seed)
 
     def embedded(records: np.ndarray) -> np.ndarray:

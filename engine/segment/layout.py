@@ -18,7 +18,7 @@ from engine.pager.checksum import block_checksums
 from engine.pager.geometry import SECTOR, blocks_for, page_size
 from engine.settings import FORMAT_VERSION
 from engine.sketch.model import NO_SKETCH, Shape, model_bytes
-from engine.trees.dispatch import node_shape as node_shape
+from engine.trees.dispatch import node_shape
 
 MAGIC = int.from_bytes(b"nearpage", "little")
 MAX_POSITIONS = 2**31 - 1

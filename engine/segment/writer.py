@@ -116,7 +116,9 @@ def write_segment(
     del sample
 
     share_rows = budget.share_rows(model.shape, nodes, has_spilled)
-    chunk_rows, most_threads = budget.chunks(has_spilled, rows > LANES * share_rows)
+    # A fitted clusterer labels slowly, and Ctrl-C would have to wait for a long chunk.
+    may_be_long = rows > LANES * share_rows and (clusters is None or clustering == "kmeans")
+    chunk_rows, most_threads = budget.chunks(has_spilled, may_be_long)
     threads, advance = min(thread_count(options.threads), most_threads), options.stage("partitioning", None)
     top = Partitioner(model, nodes, share_rows, chunk_rows, threads, random, advance).divide(spool, clusters)
     del clusters
@@ -189,11 +191,9 @@ class _FileBuilder:
         self._assembly = Assembly(file, self.header, model, budget.buffer)
 
     def write(self, threads: int) -> int:
-        with closing(self._pairs), closing(map_ahead(self._grow, self._shares, threads)) as grown:
-            try:
-                placed = {id(share): self._append(at, next(grown)) for at, share in enumerate(self._shares)}
-            finally:
-                self._stopping.set()
+        grown = map_ahead(self._grow, self._shares, threads, self._stopping)
+        with closing(self._pairs), closing(grown):
+            placed = {id(share): self._append(at, next(grown)) for at, share in enumerate(self._shares)}
         self._link(placed)
         return self._assembly.finish(self._positions_by_id())
 
@@ -253,7 +253,7 @@ class _FileBuilder:
         self.header.assign(nodes=self.header.nodes + len(stored), root=root[LINK], height=height + 1)
 
     def _positions_by_id(self) -> Iterator[np.ndarray]:
-        for pairs in sorted_records(self._pairs, int(self._budget.working(has_spilled=False))):
+        for pairs in sorted_records(self._pairs, self._budget.sorting):
             refuse_repeated_ids(ids_of(pairs))
             yield pairs[:, ID_BYTES:].view("<u4")[:, 0]
 

@@ -39,12 +39,11 @@ class Extent:
         unit = np.where(self._highs > self._lows, self._highs - self._lows, 1.0)
         vectors -= self._origin
         vectors /= unit
-        share = len(vectors) / (self._rows + len(vectors))
+        weight = len(vectors) / (self._rows + len(vectors))
         shift = vectors.mean(axis=0) - self._mean / unit
-        variance = (1 - share) * ((self._deviation / unit) ** 2 + share * shift**2) + share * vectors.var(
-            axis=0
-        )
-        self._mean, self._deviation = self._mean + share * shift * unit, np.sqrt(variance) * unit
+        earlier = (self._deviation / unit) ** 2 + weight * shift**2
+        variance = (1 - weight) * earlier + weight * vectors.var(axis=0)
+        self._mean, self._deviation = self._mean + weight * shift * unit, np.sqrt(variance) * unit
 
     def scales(self) -> tuple[float, ...] | None:
         """For seuclidean: the scales given, or each column's population deviation, 1 if it is constant."""

@@ -72,7 +72,7 @@ def new_point(shapes: list[Shape]) -> Point:
 
 def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
     """Work out what rounding can do in this space, whose axes are orthonormal to within `defect`."""
-    # A point is off by a share of its norm: float32 rounding and, with heads, the error of a norm
+    # A point is off by a fraction of its norm: float32 rounding and, with heads, the error of a norm
     # that is taken from a difference of squares. A row's norm is at most the query's plus their gap.
     drift = 2.0**-23
     if shape.sketch in (PRINCIPAL, BITS):
@@ -96,10 +96,10 @@ def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
 @inline
 def _lay_out(shape: Shape, point: Point) -> None:
     room = point.room
-    share = len(room) >> 2
+    quarter = len(room) >> 2
     point.centred = part(room, 0, (shape.dimensions + LANES - 1) & -LANES)
-    point.coordinates = part(room, share if shape.rotated_axes else 0, share)
-    point.head, point.mixed = part(room, 2 * share, share), part(room, 3 * share, share)
+    point.coordinates = part(room, quarter if shape.rotated_axes else 0, quarter)
+    point.head, point.mixed = part(room, 2 * quarter, quarter), part(room, 3 * quarter, quarter)
 
 
 @kernel

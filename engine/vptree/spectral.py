@@ -5,7 +5,7 @@ the k-means centres of that embedding. A row's place is the weighted mean of its
 """
 
 import warnings
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -22,9 +22,7 @@ from sklearn.utils import check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from engine.errors import InvalidInputError
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.intp]
+from engine.trees.sampling import CHUNK_VALUES, FARTHEST, Floats, Integers, check_count, rescaled, sample_of
 
 # The eigenproblem is dense in the landmarks: 200 MB at the limit.
 LANDMARK_LIMIT = 5_000
@@ -38,10 +36,7 @@ NEAREST_LANDMARKS = 5
 SCALE_NEIGHBOUR = 7
 # Beyond this many dimensions a matrix product finds neighbours sooner than a k-d tree.
 TREE_DIMENSIONS = 4
-# In ranges of the fitted sample. Keeps the squares of far-off rows finite.
-FARTHEST = 1e6
-NEGLIGIBLE = 1e-100
-CHUNK_VALUES = 1 << 20
+NEGLIGIBLE = 1e-100  # Its square and cube are still normal numbers.
 
 
 class LandmarkSpectralClustering(ClusterMixin, BaseEstimator):  # type: ignore[misc]
@@ -83,19 +78,19 @@ class LandmarkSpectralClustering(ClusterMixin, BaseEstimator):  # type: ignore[m
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Find the clusters of the rows of `X`. `y` is ignored."""
-        self._check_parameters()
+        check_count("n_landmarks", self.n_landmarks, LANDMARK_LIMIT)
+        check_count("n_clusters", self.n_clusters, self.n_landmarks)
+        if self.sigma is not None and not (isinstance(self.sigma, Real) and 0 < self.sigma < np.inf):
+            raise InvalidInputError(f"sigma is {self.sigma!r}: give None or a positive number.")
         rows = validate_data(self, X, dtype="numeric")
         random = check_random_state(self.random_state)
         affordable = max(SAMPLE_VALUES // rows.shape[1], LEAST_ROWS_PER_LANDMARK * self.n_clusters)
-        size = min(SAMPLE_PER_LANDMARK * self.n_landmarks, affordable)
-        sample = rows[np.sort(random.choice(len(rows), size, replace=False))] if len(rows) > size else rows
-        sample = sample.astype(np.float64)
+        sample = sample_of(rows, min(SAMPLE_PER_LANDMARK * self.n_landmarks, affordable), random)
         # Distances from matrix products lose digits under a large offset, and squares can underflow.
         self._origin = np.median(sample, axis=0)
         self._unit = float(np.ptp(sample, axis=0).max()) or 1.0
-        points = self._rescale(sample)
 
-        distinct = _distinct_rows(points)
+        distinct = _distinct_rows(rescaled(sample, self._origin, self._unit))
         if len(distinct) <= min(2 * self.n_landmarks, LANDMARK_LIMIT):
             places = self._embed_densely(distinct)
         else:
@@ -111,21 +106,6 @@ class LandmarkSpectralClustering(ClusterMixin, BaseEstimator):  # type: ignore[m
         """The cluster of each row, from its nearest landmarks."""
         check_is_fitted(self)
         return self._assign(validate_data(self, X, dtype="numeric", reset=False))
-
-    def _check_parameters(self) -> None:
-        for name, value, most in (
-            ("n_landmarks", self.n_landmarks, LANDMARK_LIMIT),
-            ("n_clusters", self.n_clusters, self.n_landmarks),
-        ):
-            if not (isinstance(value, Integral) and 1 <= value <= most):
-                raise InvalidInputError(f"{name} is {value!r}: give a whole number from 1 to {most:,}.")
-        if self.sigma is not None and not (isinstance(self.sigma, Real) and 0 < self.sigma < np.inf):
-            raise InvalidInputError(f"sigma is {self.sigma!r}: give None or a positive number.")
-
-    def _rescale(self, rows: NDArray[Any]) -> Floats:
-        with np.errstate(over="ignore"):
-            points: Floats = (rows - self._origin) / self._unit
-        return np.clip(points, -FARTHEST, FARTHEST, out=points)
 
     def _widths(self, own: Floats) -> Floats:
         """Each row's σ, as a column."""
@@ -174,7 +154,7 @@ class LandmarkSpectralClustering(ClusterMixin, BaseEstimator):  # type: ignore[m
         labels = np.empty(len(rows), np.intp)
         width = max(rows.shape[1], self.n_clusters, 4 * NEAREST_LANDMARKS)
         for chunk in gen_batches(len(rows), max(1, CHUNK_VALUES // width)):
-            places = normalize(self._weights(self._rescale(rows[chunk])) @ self._places)
+            places = normalize(self._weights(rescaled(rows[chunk], self._origin, self._unit)) @ self._places)
             labels[chunk] = euclidean_distances(places, self._centres, squared=True).argmin(axis=1)
         return labels
 

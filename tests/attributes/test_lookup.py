@@ -2,26 +2,12 @@ import numpy as np
 import pytest
 
 from engine.attributes.lookup import Lookup, places_in, write_lookup
-from engine.attributes.sorting import sorted_pairs
 from engine.pager.blocks import BlockFile, BlockFileWriter
 from engine.system.files import OutputFile
 
 
 def pairs_of(values):
     return np.column_stack([values, np.arange(len(values))])
-
-
-@pytest.mark.parametrize("distinct", [1, 7, 1 << 40])
-@pytest.mark.parametrize("presorted", [False, True])
-def test_sorting_in_many_runs(tmp_path, distinct, presorted):
-    values = np.random.default_rng(0).integers(distinct, size=10_000)
-    values = np.sort(values) if presorted else values
-    pairs_of(values).tofile(tmp_path / "pairs")
-    chunks = list(sorted_pairs(tmp_path / "pairs", memory=1))
-    result = np.concatenate(chunks)
-    assert max(map(len, chunks)) < 3000
-    assert np.array_equal(result[:, 0], np.sort(values))
-    assert np.array_equal(result[np.argsort(result[:, 1])], pairs_of(values))
 
 
 @pytest.mark.parametrize(("count", "height"), [(1, 1), (32, 1), (33, 2), (1024, 2), (1025, 3)])

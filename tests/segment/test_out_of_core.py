@@ -1,12 +1,15 @@
 """Builds whose rows do not fit in their memory budget."""
 
 import os
+import threading
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import engine
+from engine.segment import grow, writer
+from engine.sketch import encode
 from engine.system import files
 from tests.checks import Audit
 from tests.samples import clusters
@@ -101,6 +104,33 @@ def test_a_build_keeps_to_its_memory_at_any_width(build, rng, count, columns, op
     norm = {"manhattan": 1, "chebyshev": np.inf}.get(options.get("metric"), 2)
     lengths = np.linalg.norm(rows.astype(np.float64) - query, norm, axis=1)
     assert index.search(query, k=3).ids.ravel().tolist() == np.argsort(lengths)[:3].tolist()
+
+
+@pytest.mark.parametrize(("module", "name"), [(encode, "_encode"), (grow, "_grow")])
+def test_an_interrupt_stops_other_threads_at_their_next_step(build, rng, monkeypatch, module, name):
+    """The first share is interrupted while the second is being grown, in steps of a row or a node."""
+    steps, under_way, step = [], threading.Event(), getattr(module, name)
+    grow_share, second = writer._FileBuilder._grow, threading.local()
+
+    def grow_or_interrupt(builder, share):
+        if share is builder._shares[0]:
+            under_way.wait(30)
+            raise KeyboardInterrupt
+        second.builder = builder
+        return grow_share(builder, share)
+
+    def step_when_stopping(*arguments):
+        if hasattr(second, "builder"):
+            under_way.set()
+            steps.append(second.builder._stopping.wait(30))
+        return step(*arguments)
+
+    monkeypatch.setattr(module, "_WORK_AT_ONCE", 1)
+    monkeypatch.setattr(module, name, step_when_stopping)
+    monkeypatch.setattr(writer._FileBuilder, "_grow", grow_or_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        build(rng.random((20_000, 3)), clustering="kmeans", threads=2)
+    assert steps == [True]
 
 
 @pytest.mark.parametrize("memory", ["1MB", "1GB"])
