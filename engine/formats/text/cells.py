@@ -25,7 +25,6 @@ _NUMERAL = re.compile(
 _LIST = re.compile(r"\[\s*(?:[+-]?\.?[0-9]|nan|null)[-+.,\s0-9eEnaulif]*\]|[-+.0-9eE]+(?:, ?[-+.0-9eE]+)+")
 
 # An attribute is a number only if nothing is lost: 007, +49, 12E3 and twenty digits are codes.
-_INTEGER = r"^(0|-?[1-9][0-9]*)$"
 _FRACTION = r"^-?((0|[1-9][0-9]{{0,14}})|(0|[1-9][0-9]*)?{0}[0-9]+([eE][+-]?[0-9]+)?|[0-9][eE][+-][0-9]+)$"
 
 # What a spreadsheet would run, after blanks and control characters that it may drop.
@@ -50,6 +49,8 @@ def parse(column: pa.Array, kind: pa.DataType, decimal: str, place: Place) -> pa
     """Strings as one of null, int64, float64 and `VECTOR`, with nulls for gaps."""
     if kind == pa.float64():
         return _numbers(column, decimal, place)
+    if kind == pa.int64() and (integers := _plain_integers(column)) is not None:
+        return integers
     values = _without_gaps(column)
     if kind == pa.null():
         complaint = "is in a column that is empty in the first rows. Choose with columns= (--columns)."
@@ -57,8 +58,10 @@ def parse(column: pa.Array, kind: pa.DataType, decimal: str, place: Place) -> pa
         return pa.nulls(len(values))
     if kind == pa.int64():
         whole = pc.replace_substring_regex(values, rf"\{decimal}0+$", "")
-        _require(values, _are_integers(whole), place, "is not a 64-bit integer. For names, use keys=.")
-        return whole.cast(kind)
+        if (integers := _plain_integers(whole)) is None:
+            good = pa.array([cell is None or _is_int64(cell) for cell in whole.to_pylist()])
+            _require(values, good, place, "is not a 64-bit integer. For names, use keys=.")
+        return integers
     closed = pc.equal(pc.starts_with(values, "["), pc.ends_with(values, "]"))
     _require(values, closed, place, "is not a whole list. Correct it.")
     inner = pc.utf8_trim(values, "[] \t\r\n")
@@ -96,13 +99,17 @@ def _without_gaps(column: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(values, pa.array(GAPS)), None, values)
 
 
-def _are_integers(values: pa.Array) -> pa.Array:
-    digits, largest = pc.ascii_ltrim(values, "-"), str(2**63 - 1)
-    fits = pc.and_(
-        pc.less_equal(pc.binary_length(digits), len(largest)),
-        pc.less_equal(pc.ascii_lpad(digits, len(largest), "0"), largest),
-    )
-    return pc.and_(pc.match_substring_regex(values, _INTEGER), fits)
+def _is_int64(cell: str) -> bool:
+    return re.fullmatch("0|-?[1-9][0-9]{0,18}", cell) is not None and -(2**63) <= int(cell) < 2**63
+
+
+def _plain_integers(column: pa.Array) -> pa.Array | None:
+    """The cells as int64, if they would be written the same again: not 007 or +49."""
+    try:
+        integers = column.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
+    return integers if integers.cast(pa.string()).equals(column) else None
 
 
 def contents(column: pa.Array, decimal: str) -> set[str]:
@@ -111,7 +118,7 @@ def contents(column: pa.Array, decimal: str) -> set[str]:
     values = _without_gaps(cells).drop_null()
     if not len(values):
         return {"gap"} if len(cells) else set()
-    if pc.all(_are_integers(values)).as_py():
+    if _plain_integers(values) is not None:
         # A float holds any integer of up to 15 digits.
         return {"integer" if pc.max(pc.utf8_length(values)).as_py() <= 15 else "long integer"}
     fractions = pc.match_substring_regex(values, _FRACTION.format(re.escape(decimal)))

@@ -191,7 +191,8 @@ class Delimited(Sniffed):
             column = pc.utf8_trim_whitespace(column)
         if syntax.separator != BLANKS:
             column = cells.unguard_formulas(column)
-        return pc.if_else(pc.equal(column, ""), None, column)
+        empty = pc.equal(column, "")
+        return pc.if_else(empty, None, column) if pc.any(empty).as_py() else column
 
     def _place(self, block: Records, position: int, row: int) -> str:
         return f"{self.file}, line {block.lines[row]}, column {self.names[position] or position + 1!r},"

@@ -91,7 +91,7 @@ def _type(cells: Sequence[str], name: str) -> pa.DataType:
         return pa.float64() if name or any(cells) else pa.null()
     if not is_mostly_numeric(cells):
         return pa.string()
-    return VECTOR if any(map(is_vector, last_values(cells)[-2:])) else pa.float64()
+    return VECTOR if any(map(is_vector, last_values(cells)[:2])) else pa.float64()
 
 
 def _decimal(columns: Sequence[Sequence[str]], separator: str) -> str:

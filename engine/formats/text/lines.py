@@ -54,9 +54,7 @@ class Records(NamedTuple):
     def made_of(self, characters: str) -> np.ndarray:
         """Which records hold nothing but these ASCII characters."""
         codes = f"{characters}\r\n\x1a".encode()
-        allowed = np.zeros(256, bool)
-        allowed[list(codes)] = True
-        found: np.ndarray = allowed[self.initials]
+        found = is_among(self.initials, codes)
         if not found.any():
             return found
         buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
@@ -64,6 +62,12 @@ class Records(NamedTuple):
         pattern = "".join(rf"\x{code:02x}" for code in codes)
         matches = pc.match_substring_regex(texts, f"^[{pattern}]*$").cast(pa.uint8())
         return np.frombuffer(matches.buffers()[1], bool, len(matches))
+
+
+def is_among(codes: np.ndarray, characters: bytes) -> np.ndarray:
+    table = np.zeros(256, bool)
+    table[list(characters)] = True
+    return table.take(codes)
 
 
 def line_offsets(data: bytes) -> np.ndarray:
@@ -115,12 +119,15 @@ class TextTable:
         self, start: int = 1, join: Callable[[Records, bool], Records] | None = None, size: int = BLOCK_BYTES
     ) -> Iterator[Records]:
         """The lines from `start` on. `join` makes them records, and may leave some for later if told so."""
-        rest, line, first = b"", 1, True
-        for piece in self._pieces(size):
-            data, more = (piece.removeprefix(BOM) if first else rest + piece), len(piece) == size
+        rest, line = b"", 1
+        for number, piece in enumerate(self._pieces(size)):
+            more, piece = len(piece) == size, piece if number else piece.removeprefix(BOM)
+            # Ending at a line's end now saves copying the block later.
+            end = (more and piece.rfind(b"\n") + 1) or len(piece)
+            data = rest + memoryview(piece)[:end]
             if not more and not data.endswith((b"\n", b"\r")):
                 data += b"\n"
-            offsets, first = line_offsets(data), False
+            offsets = line_offsets(data)
             if np.diff(offsets, append=len(data)).max() > MAX_RECORD:
                 raise self.refusal(line, f"is over {MAX_RECORD:,} bytes long. Put one row on a line.")
             # The last line waits, since its LF may be in the next piece.
@@ -133,7 +140,7 @@ class TextTable:
             if join:
                 block = join(lines, more)
             done = above + int(np.searchsorted(lines.offsets, len(block.data)))
-            rest, line = data[offsets[done] :], line + done
+            rest, line = data[offsets[done] :] + piece[end:], line + done
             yield block
 
     def _pieces(self, size: int) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.formats.text.lines import MAX_RECORD, Records, line_offsets
+from engine.formats.text.lines import MAX_RECORD, Records, is_among, line_offsets
 
 BLANKS = " "
 """The separator that stands for any run of spaces and tabs."""
@@ -45,10 +45,9 @@ class Syntax(NamedTuple):
         codes = np.frombuffer(block.data, np.uint8)
         quotes = np.flatnonzero(codes == ord('"'))
         before = np.searchsorted(quotes, block.offsets)
-        borders = np.zeros(256, bool)
-        borders[list(f'{self.ends}"\r\n'.encode())] = True
         # Usually quotes take turns to open and close. Index -1 is a line end, as a first cell needs.
-        if borders[codes[quotes[::2] - 1]].all() and borders[codes[quotes[1::2] + 1]].all():
+        outside = codes.take(np.append(quotes[::2] - 1, quotes[1::2] + 1))
+        if is_among(outside, f'{self.ends}"\r\n'.encode()).all():
             starts = before % 2 == 0
         else:
             starts = self._walk(block, np.flatnonzero(np.diff(before)))

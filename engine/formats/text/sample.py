@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from engine.errors import InvalidInputError
@@ -57,7 +58,7 @@ class Sample:
                 ):
                     break
         self._table = table = table or self.rows
-        numeric = [row for row in table if any(map(is_numeric, row.cells))] or table
+        numeric = [row for row in table if any(map(is_numeric, reversed(row.cells)))] or table
         widths, everywhere = (Counter(len(row.cells) for row in rows[::-1]) for rows in (numeric, table))
         self.width = max(widths, key=lambda width: (widths[width], everywhere[width]), default=0)
         self.usual = [row for row in numeric if len(row.cells) == self.width]
@@ -72,6 +73,11 @@ class Sample:
     def numbers(self, row: Row) -> list[str]:
         """What a row has where the table has numbers."""
         return [row.cells[position] for position in self.numeric if position < len(row.cells)]
+
+    def is_beyond_doubt(self) -> bool:
+        """Whether there is a header over even rows, whose text has no numbers with blanks between them."""
+        even = self.width > 1 and not any(self.objections[:-2]) and self.usual[0] is not self._table[0]
+        return even and not re.search("[0-9][ \t]+[-+.0-9]", "|".join(self.usual[-1].cells))
 
     @cached_property
     def objections(self) -> tuple[bool, bool, int, bool, bool, int, bool]:
@@ -98,8 +104,10 @@ def take_sample(
         if closed or (lines > 3 and len(data) >= BLOCK_BYTES):
             break
     text = data.decode()
-    tried = [separator] if separator else [each for each in _SEPARATORS if each in text]
-    samples = [Sample(text, skip + 1, Syntax(each, quoted, True)) for each in tried]
+    samples: list[Sample] = []
+    for each in [separator] if separator else filter(text.__contains__, _SEPARATORS):
+        if each != BLANKS or not any(sample.is_beyond_doubt() for sample in samples):
+            samples.append(Sample(text, skip + 1, Syntax(each, quoted, True)))
     # With a decimal comma, 1,5 is one column.
     samples = [each for each in samples if separator or each.width > 1 + (each.separator == decimal)]
     samples = samples or [Sample(text, skip + 1, Syntax(";" if decimal == "," else ",", quoted, True))]
@@ -117,7 +125,7 @@ def take_sample(
 
 
 def last_values(cells: Sequence[str]) -> list[str]:
-    return [cell for cell in cells if cell not in GAPS][-CONVINCING:]
+    return list(islice(filterfalse(GAPS.__contains__, reversed(cells)), CONVINCING))
 
 
 def is_mostly_numeric(cells: Sequence[str]) -> bool:
