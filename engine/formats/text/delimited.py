@@ -13,13 +13,13 @@ from pyarrow import csv
 
 from engine.formats.text import cells
 from engine.formats.text.dialect import Sniffed
-from engine.formats.text.lines import BOM, Records, read_ahead
+from engine.formats.text.lines import BLOCK_BYTES, BOM, Records, read_ahead
 from engine.formats.text.quoting import BLANKS, StrayQuoteError, Syntax, is_comment, unquoted
 
 _TEXT = pa.string()
 _TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-# What one of Arrow's threads parses at a time: more for many columns, since each has a fixed cost.
-_SHARE_BYTES, _COLUMN_BYTES = 1 << 20, 1400
+# What one of Arrow's threads parses at a time. More would fall out of the processor's cache.
+_SHARE_BYTES = BLOCK_BYTES * 9 // 16
 _QUOTE_ADVICE = "If quotes are part of the text, set quote='none' (--quote)"
 
 
@@ -121,18 +121,24 @@ class Delimited(Sniffed):
         if (line := self.doubtful_title) and (0, _TEXT) in wanted:
             raise self.refusal(line, f"may be a title or a row. Set skip={line} or skip={line - 1} (--skip).")
         number = pa.float64()
-        as_text = {position: pa.string() for position, kind in wanted if kind != number}
+        types = {position: number for position, _ in wanted} | {
+            p: _TEXT for p, kind in wanted if kind != number
+        }
+        # Looking for gaps takes a tenth of Arrow's time, so it waits until there has been one.
+        attempts = [frozenset[str](), cells.GAPS]
         summed = next((i for i, (_, kind) in enumerate(wanted) if kind == number), None)
         rows, total, last = 0, 0.0, None
         for block in read_ahead(self._records()):
             batch = None
-            if ord("#") not in block.initials:
+            for gaps in attempts if ord("#") not in block.initials else ():
                 with suppress(pa.ArrowInvalid):  # The records are evened, and cells checked, below.
-                    batch = self._parse(block, {position: number for position, _ in wanted} | as_text)
+                    batch = self._parse(block, types, gaps)
+                    break
+                attempts = [cells.GAPS]
             if batch is None:
                 if not len((block := self._evened(block)).lines):
                     continue
-                batch = self._parse(block, {position: pa.string() for position, _ in wanted})
+                batch = self._parse(block, dict.fromkeys(types, _TEXT), ())
             columns = [self._typed(batch[position], position, kind, block) for position, kind in wanted]
             rows += len(block.lines)
             if summed is not None:
@@ -148,9 +154,11 @@ class Delimited(Sniffed):
             if any(_TOTALS.fullmatch(unquoted(cell.strip())) for cell in written):
                 raise self.refusal(block.lines[-1], "is a row of totals, not data. Remove it.")
 
-    def _parse(self, block: Records, types: dict[int, pa.DataType], **nulls: bool) -> dict[int, pa.Array]:
+    def _parse(
+        self, block: Records, types: dict[int, pa.DataType], gaps: Iterable[str], **nulls: bool
+    ) -> dict[int, pa.Array]:
         syntax = self._syntax_of(block)
-        share = max(_SHARE_BYTES, _COLUMN_BYTES * len(types), 2 * int(np.diff(block.offsets).max()))
+        share = max(_SHARE_BYTES, 2 * int(np.diff(block.offsets).max()))
         one_each = block.lines[-1] - block.lines[0] < len(block.lines)
         one_each = one_each and len(block.text(len(block.lines) - 1).splitlines()) <= 1
         table = csv.read_csv(
@@ -170,7 +178,7 @@ class Delimited(Sniffed):
             csv.ConvertOptions(
                 column_types={str(position): kind for position, kind in types.items()},
                 include_columns=list(map(str, types)),
-                null_values=list(cells.GAPS),
+                null_values=list(gaps),
                 decimal_point=self.decimal,
                 check_utf8=False,
                 **nulls,
@@ -185,7 +193,7 @@ class Delimited(Sniffed):
             return cells.parse(column, kind, self.decimal, partial(self._place, block, position))
         if self._is_quoted_text(position) and pc.any(pc.is_in(column, pa.array(cells.GAPS - {""}))).as_py():
             bare = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
-            column = self._parse(block, {position: kind}, **bare)[position]
+            column = self._parse(block, {position: kind}, cells.GAPS, **bare)[position]
         syntax = self._syntax_of(block)
         if syntax.padded and not syntax.quoted:
             column = pc.utf8_trim_whitespace(column)

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from engine.errors import InvalidInputError
 
 MAX_RECORD = 16 << 20
-# Enough for Arrow to share out among threads, and little beside a chunk of rows.
-BLOCK_BYTES = 4 << 20
+# Smaller blocks cost more calls for each column, and larger ones more page faults.
+BLOCK_BYTES = 2 << 20
 BOM = "\ufeff".encode()
 
 
