@@ -114,6 +114,7 @@ def test_small_files(read, save, text, rows):
         ('x,k\n1,a\n2,"b\n3,c\n', {"keys": "k"}, "line 3.*quote"),
         ('x,k\n1,a\n2,"b\n3,c\n', {"columns": "x"}, "line 3.*quote"),
         ("k,x\na,1\nb,2\nc,4\nTotal,7\n", {"columns": "x"}, "line 5 is a row of totals"),
+        ("k,x\na,1\nb,nan\nc,4\nSum,5\n", {"columns": "x", "missing": "drop"}, "line 5 is a row of totals"),
         ("k,x\na,1\n,2\n", {"keys": "k"}, "key.*line 3"),
         ("n,x\n1,1\n007,2\n", {"ids": "n"}, "'007'.*line 3.*keys="),
         ("n,x\n9223372036854775808,2\n", {"ids": "n"}, "line 2"),

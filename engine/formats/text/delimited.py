@@ -18,8 +18,8 @@ from engine.formats.text.quoting import BLANKS, StrayQuoteError, Syntax, is_comm
 
 _TEXT = pa.string()
 _TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-# What one of Arrow's threads parses at a time. More would fall out of the processor's cache.
-_SHARE_BYTES = BLOCK_BYTES * 9 // 16
+# Each column of a block has a fixed cost, so a wide table gets longer blocks.
+_COLUMN_BYTES = 3000
 _QUOTE_ADVICE = "If quotes are part of the text, set quote='none' (--quote)"
 
 
@@ -70,8 +70,9 @@ class Delimited(Sniffed):
 
     def _records(self) -> Iterator[Records]:
         """All but blank lines, and empty rows at the end."""
+        size = min(max(BLOCK_BYTES, _COLUMN_BYTES * len(self.types)), 4 * BLOCK_BYTES)
         separator, waiting = self._syntax.separator, list[Records]()
-        for block in self.blocks(self._start, self._join):
+        for block in self.blocks(self._start, self._join, size):
             block = block.only(~block.made_of(" " if separator == "\t" else " \t"))
             end = count = len(block.lines)
             if count and not block.text(count - 1).strip(f' \t"{separator}'):
@@ -121,9 +122,8 @@ class Delimited(Sniffed):
         if (line := self.doubtful_title) and (0, _TEXT) in wanted:
             raise self.refusal(line, f"may be a title or a row. Set skip={line} or skip={line - 1} (--skip).")
         number = pa.float64()
-        types = {position: number for position, _ in wanted} | {
-            p: _TEXT for p, kind in wanted if kind != number
-        }
+        types = {position: number for position, _ in wanted}
+        types |= {position: _TEXT for position, kind in wanted if kind != number}
         # Looking for gaps takes a tenth of Arrow's time, so it waits until there has been one.
         attempts = [frozenset[str](), cells.GAPS]
         summed = next((i for i, (_, kind) in enumerate(wanted) if kind == number), None)
@@ -142,7 +142,7 @@ class Delimited(Sniffed):
             columns = [self._typed(batch[position], position, kind, block) for position, kind in wanted]
             rows += len(block.lines)
             if summed is not None:
-                total += pc.sum(columns[summed], min_count=0).as_py()
+                total += pc.sum(columns[summed].filter(pc.is_finite(columns[summed])), min_count=0).as_py()
                 last = columns[summed][-1].as_py(), block
             yield len(block.lines), columns
         if self._promised not in (None, rows):
@@ -158,7 +158,8 @@ class Delimited(Sniffed):
         self, block: Records, types: dict[int, pa.DataType], gaps: Iterable[str], **nulls: bool
     ) -> dict[int, pa.Array]:
         syntax = self._syntax_of(block)
-        share = max(_SHARE_BYTES, 2 * int(np.diff(block.offsets).max()))
+        # For two threads. Arrow refuses a record that is longer than a share.
+        share = max(max(BLOCK_BYTES, len(block.data)) * 9 // 16, 2 * int(np.diff(block.offsets).max()))
         one_each = block.lines[-1] - block.lines[0] < len(block.lines)
         one_each = one_each and len(block.text(len(block.lines) - 1).splitlines()) <= 1
         table = csv.read_csv(
@@ -189,7 +190,7 @@ class Delimited(Sniffed):
     def _typed(self, column: pa.Array, position: int, kind: pa.DataType, block: Records) -> pa.Array:
         if column.type != _TEXT:
             return column
-        if kind != pa.string():
+        if kind != _TEXT:
             return cells.parse(column, kind, self.decimal, partial(self._place, block, position))
         if self._is_quoted_text(position) and pc.any(pc.is_in(column, pa.array(cells.GAPS - {""}))).as_py():
             bare = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
