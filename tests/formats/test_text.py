@@ -212,6 +212,14 @@ def test_a_block_may_end_anywhere(save, size):
     assert [text for block in blocks for text in block.texts()] == ['"a\r\n""é",1', '5" b,2', "", '"c",3']
 
 
+@pytest.mark.parametrize("inside", ["\r\n" * 40, "a" * 40 + "\0"])
+@pytest.mark.parametrize("shift", ["", "b"])
+def test_line_ends_and_nuls_survive_in_a_large_file(read, save, inside, shift):
+    cells = [shift + inside, *[inside] * (BLOCK_BYTES // len(inside))]
+    got = read(save("x,a\n" + "".join(f'10,"{cell}"\n' for cell in cells)), attributes="a")
+    assert got.attributes["a"] == cells
+
+
 def test_arrow_must_find_every_row(read, save, monkeypatch):
     read_csv = pa.csv.read_csv
     monkeypatch.setattr(pa.csv, "read_csv", lambda *arguments: read_csv(*arguments).slice(1))

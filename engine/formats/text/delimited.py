@@ -16,7 +16,7 @@ from engine.formats.text.dialect import Sniffed
 from engine.formats.text.lines import BLOCK_BYTES, BOM, Records, read_ahead
 from engine.formats.text.quoting import BLANKS, StrayQuoteError, Syntax, is_comment, unquoted
 
-_TEXT = pa.string()
+_TEXT, _NOT_UTF8 = pa.string(), b"\xff"
 _TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 # Each column of a block has a fixed cost, so a wide table gets longer blocks.
 _COLUMN_BYTES = 3000
@@ -158,13 +158,15 @@ class Delimited(Sniffed):
         self, block: Records, types: dict[int, pa.DataType], gaps: Iterable[str], **nulls: bool
     ) -> dict[int, pa.Array]:
         syntax = self._syntax_of(block)
-        # For two threads. Arrow refuses a record that is longer than a share.
-        share = max(max(BLOCK_BYTES, len(block.data)) * 9 // 16, 2 * int(np.diff(block.offsets).max()))
-        one_each = block.lines[-1] - block.lines[0] < len(block.lines)
-        one_each = one_each and len(block.text(len(block.lines) - 1).splitlines()) <= 1
+        lines = block.lines[-1] - block.lines[0] + len(block.text(len(block.lines) - 1).splitlines())
+        spanning = syntax.quoted and bool(lines > len(block.lines))
+        # Two threads share the block, unless cells span lines: Arrow drops an LF where it cuts after a CR.
+        share = max(BLOCK_BYTES, len(block.data)) * 9 // 16 + int(np.diff(block.offsets).max())
+        share = len(block.data) + len(BOM) if spanning else share
+        # Arrow would drop a byte-order mark that starts a cell, and version 21 misses a quote after a NUL.
+        data = block.data.replace(b"\0", _NOT_UTF8) if (hidden := b"\0" in block.data) else block.data
         table = csv.read_csv(
-            # Arrow drops a byte-order mark, which here is the start of a cell.
-            pa.py_buffer(BOM + block.data if block.data.startswith(BOM) else block.data),
+            pa.py_buffer(BOM + data if data.startswith(BOM) else data),
             csv.ReadOptions(
                 column_names=list(map(str, range(len(self.types)))),
                 block_size=share,
@@ -173,7 +175,7 @@ class Delimited(Sniffed):
             csv.ParseOptions(
                 delimiter=syntax.separator,
                 quote_char=syntax.quoted and '"',
-                newlines_in_values=syntax.quoted and not one_each,
+                newlines_in_values=spanning,
                 ignore_empty_lines=False,
             ),
             csv.ConvertOptions(
@@ -185,7 +187,10 @@ class Delimited(Sniffed):
                 **nulls,
             ),
         )
-        return dict(zip(types, self._accounted(table, block).columns, strict=False))
+        columns = dict(zip(types, self._accounted(table, block).columns, strict=False))
+        for position in (position for position in types if hidden and types[position] == _TEXT):
+            columns[position] = pc.replace_substring(columns[position], _NOT_UTF8, b"\0")
+        return columns
 
     def _typed(self, column: pa.Array, position: int, kind: pa.DataType, block: Records) -> pa.Array:
         if column.type != _TEXT:
