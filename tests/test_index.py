@@ -16,6 +16,7 @@ import engine
 from engine import pairs
 from engine.settings import STORED_TYPES
 from tests.checks import assert_same, joined
+from tests.systems import posix_only
 
 
 @pytest.fixture
@@ -165,6 +166,7 @@ def test_threads_share_one_handle(audit):
         assert index.io.queries == 30 * 15
 
 
+@posix_only
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_gets_threads_of_its_own(audits):
     audit = audits("fine", "ctree")

@@ -179,6 +179,7 @@ def test_a_failed_fit_leaves_the_last_one():
     np.testing.assert_array_equal(model.kneighbors(QUERIES), expected)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Microsoft's OpenMP does not report a limit that was set")
 def test_threads_follow_n_jobs_and_the_limit_on_openmp():
     wide, narrow = (ours.NearestNeighbors().fit(rows) for rows in (np.tile(X, 4), X))
     for limit in (1, 3):

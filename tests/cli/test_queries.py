@@ -119,10 +119,9 @@ def test_explain_accounts_for_every_row_and_page(run, plain):
 
 
 def test_a_cluster_gives_the_answers_of_one_index(run, table):
-    from distributed import LocalCluster
-
+    distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp://", "memory_limit": 0}
-    with LocalCluster(n_workers=1, processes=False, **options) as cluster:
+    with distributed.LocalCluster(n_workers=1, processes=False, **options) as cluster:
         scheduler = f"--scheduler {cluster.scheduler_address}"
         built = run(f"build table.csv shards.idx --key-column name --attributes year {scheduler} --shards 3")
         assert "Coordinates: x, y, z" in built.err

@@ -12,9 +12,6 @@ MODULES = {"fcntl", "resource", "mmap", "msvcrt", "winreg", "pwd", "grp", "termi
 # These only spell paths or look at names, and do so alike everywhere.
 PORTABLE = {"path", "PathLike", "fspath", "fsencode", "fsdecode", "sep", "listdir", "stat", "walk"}
 PORTABLE |= {"environ", "getpid"}
-NOT_YET = {
-    "segment/spool.py",
-}
 
 
 def system_calls(source):
@@ -42,7 +39,7 @@ def test_no_other_package_calls_the_system():
     found = {
         name: calls
         for path in ROOT.rglob("*.py")
-        if not (name := path.relative_to(ROOT).as_posix()).startswith("system/") and name not in NOT_YET
+        if not (name := path.relative_to(ROOT).as_posix()).startswith("system/")
         if (calls := set(system_calls(path.read_text("utf-8"))))
     }
     assert found == {}
