@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property, partial
 
 import numpy as np
@@ -99,7 +98,7 @@ class Delimited(Sniffed):
         texts, kept = block.texts(), np.ones(len(block.lines), bool)
         for record, text in enumerate(texts):
             found = syntax.split(text)
-            if is_comment(text) and (len(found) != width or self._is_prose(text, found)):
+            if len(found) != width and is_comment(text):
                 kept[record] = False
                 self.note("skipped comments among the rows")
             elif len(found) != width:
@@ -112,33 +111,21 @@ class Delimited(Sniffed):
                 texts[record] = syntax.separator.join((found + [""] * width)[:width])
         return block.rewritten(texts).only(kept)
 
-    def _is_prose(self, text: str, found: list[str]) -> bool:
-        """Whether a comment only happens to have the table's width. A key may start with "# " too."""
-        values = [cell.strip() for cell, kind in zip(found, self.types, strict=True) if kind != pa.string()]
-        has_words = not (cells.GAPS.issuperset(values) or any(map(cells.is_numeric, values)))
-        return text[0] == "#" and '"' not in text and has_words
-
     def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
         if (line := self.doubtful_title) and (0, _TEXT) in wanted:
             raise self.refusal(line, f"may be a title or a row. Set skip={line} or skip={line - 1} (--skip).")
         number = pa.float64()
         types = {position: number for position, _ in wanted}
         types |= {position: _TEXT for position, kind in wanted if kind != number}
-        # Looking for gaps takes a tenth of Arrow's time, so it waits until there has been one.
-        attempts = [frozenset[str](), cells.GAPS]
         summed = next((i for i, (_, kind) in enumerate(wanted) if kind == number), None)
         rows, total, last = 0, 0.0, None
         for block in read_ahead(self._records()):
-            batch = None
-            for gaps in attempts if ord("#") not in block.initials else ():
-                with suppress(pa.ArrowInvalid):  # The records are evened, and cells checked, below.
-                    batch = self._parse(block, types, gaps)
-                    break
-                attempts = [cells.GAPS]
-            if batch is None:
+            try:
+                batch = self._parse(block, types)
+            except pa.ArrowInvalid:  # A comment, an uneven row, or a cell that is no plain number.
                 if not len((block := self._evened(block)).lines):
                     continue
-                batch = self._parse(block, dict.fromkeys(types, _TEXT), ())
+                batch = self._parse(block, dict.fromkeys(types, _TEXT))
             columns = [self._typed(batch[position], position, kind, block) for position, kind in wanted]
             rows += len(block.lines)
             if summed is not None:
@@ -154,9 +141,7 @@ class Delimited(Sniffed):
             if any(_TOTALS.fullmatch(unquoted(cell.strip())) for cell in written):
                 raise self.refusal(block.lines[-1], "is a row of totals, not data. Remove it.")
 
-    def _parse(
-        self, block: Records, types: dict[int, pa.DataType], gaps: Iterable[str], **nulls: bool
-    ) -> dict[int, pa.Array]:
+    def _parse(self, block: Records, types: dict[int, pa.DataType], **nulls: bool) -> dict[int, pa.Array]:
         syntax = self._syntax_of(block)
         lines = block.lines[-1] - block.lines[0] + len(block.text(len(block.lines) - 1).splitlines())
         spanning = syntax.quoted and bool(lines > len(block.lines))
@@ -181,7 +166,7 @@ class Delimited(Sniffed):
             csv.ConvertOptions(
                 column_types={str(position): kind for position, kind in types.items()},
                 include_columns=list(map(str, types)),
-                null_values=list(gaps),
+                null_values=list(cells.GAPS),
                 decimal_point=self.decimal,
                 check_utf8=False,
                 **nulls,
@@ -199,14 +184,13 @@ class Delimited(Sniffed):
             return cells.parse(column, kind, self.decimal, partial(self._place, block, position))
         if self._is_quoted_text(position) and pc.any(pc.is_in(column, pa.array(cells.GAPS - {""}))).as_py():
             bare = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
-            column = self._parse(block, {position: kind}, cells.GAPS, **bare)[position]
+            column = self._parse(block, {position: kind}, **bare)[position]
         syntax = self._syntax_of(block)
         if syntax.padded and not syntax.quoted:
             column = pc.utf8_trim_whitespace(column)
         if syntax.separator != BLANKS:
             column = cells.unguard_formulas(column)
-        empty = pc.equal(column, "")
-        return pc.if_else(empty, None, column) if pc.any(empty).as_py() else column
+        return pc.if_else(pc.equal(column, ""), None, column)
 
     def _place(self, block: Records, position: int, row: int) -> str:
         return f"{self.file}, line {block.lines[row]}, column {self.names[position] or position + 1!r},"

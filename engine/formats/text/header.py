@@ -75,7 +75,9 @@ def _may_be_a_row(sample: Sample, row: Row, above_header: bool) -> bool:
 def _is_worded(sample: Sample, row: Row) -> bool:
     row = _uncommented(sample, row)
     cells = sample.numbers(row)
-    words = 2 * sum(cell not in GAPS for cell in cells) >= len(cells) and not any(map(is_numeric, cells))
+    # Only the first column, of row labels, may lack a name.
+    named = not cells or (all(cells[1:]) and not GAPS.issuperset(cells))
+    words = named and not any(map(is_numeric, cells))
     return words and sample.filled <= row.filled <= min(sample.width, 2 * sum(map(bool, row.cells)))
 
 

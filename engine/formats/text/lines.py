@@ -24,10 +24,6 @@ class Records(NamedTuple):
     offsets: np.ndarray
     lines: np.ndarray
 
-    @property
-    def initials(self) -> np.ndarray:
-        return np.frombuffer(self.data, np.uint8).take(self.offsets[:-1])
-
     def text(self, record: int) -> str:
         return self.data[self.offsets[record] : self.offsets[record + 1]].decode().rstrip("\r\n")
 
@@ -54,7 +50,7 @@ class Records(NamedTuple):
     def made_of(self, characters: str) -> np.ndarray:
         """Which records hold nothing but these ASCII characters."""
         codes = f"{characters}\r\n\x1a".encode()
-        found = is_among(self.initials, codes)
+        found = is_among(np.frombuffer(self.data, np.uint8).take(self.offsets[:-1]), codes)
         if not found.any():
             return found
         buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
