@@ -6,6 +6,7 @@ Each is made on first use, from packages, and kept as an .npy file in $NEARPAGE_
 
 import gzip
 import os
+import re
 import subprocess
 import sys
 import urllib.request
@@ -25,6 +26,25 @@ WALLPAPERS = (
     "ukui-wallpapers",
     "mate-backgrounds",
 )
+DICTIONARIES = (
+    "dict-gcide",
+    "dict-wn",
+    "dict-foldoc",
+    "dict-jargon",
+    "dict-freedict-eng-deu",
+    "edict",
+    "fortunes",
+)
+MANUALS = (
+    "python3.11-doc",
+    "linux-doc-6.1",
+    "perl-doc",
+    "postgresql-doc-15",
+    "libreoffice-help-en-us",
+    "openjdk-17-doc",
+)
+PROSE = ("dictd/*.dz", "edict/edict", "games/fortunes/*.u8", "**/*.html", "**/*.pod")
+_CLAUSE = re.compile(r"[a-z][a-z,'-]*(?: [a-z,'-]+){3,}", re.IGNORECASE | re.ASCII)
 SENTENCE_MODEL = "Xenova/all-MiniLM-L6-v2"
 CHUNK_ROWS = 1 << 15
 
@@ -128,17 +148,17 @@ def _definitions() -> Iterator[str]:
                 yield line.split(" | ", 1)[1].split('; "')[0].strip()
 
 
-def glosses() -> np.ndarray:
-    """MiniLM embeddings of WordNet's definitions, of length 1."""
+def _embedded(sentences: list[str], most_tokens: int) -> np.ndarray:
+    """By MiniLM, at length 1."""
     import onnxruntime
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(SENTENCE_MODEL, "tokenizer.json"))
     tokenizer.no_padding()
-    tokenizer.enable_truncation(64)
+    tokenizer.enable_truncation(most_tokens)
     model = onnxruntime.InferenceSession(hf_hub_download(SENTENCE_MODEL, "onnx/model_quantized.onnx"))
-    tokens = [encoding.ids for encoding in tokenizer.encode_batch(list(_definitions()))]
+    tokens = [encoding.ids for encoding in tokenizer.encode_batch(sentences)]
     lengths = np.array([len(each) for each in tokens])
     vectors = np.zeros((len(tokens), 384), np.float32)
     for length in np.unique(lengths):  # texts of one length need no padding
@@ -150,12 +170,34 @@ def glosses() -> np.ndarray:
     return unit_length(vectors)
 
 
+def glosses() -> np.ndarray:
+    return _embedded(list(_definitions()), 64)
+
+
+def _clauses(file: Path) -> Iterator[str]:
+    """Stretches of four or more plain words, between any two marks."""
+    with (gzip.open if file.suffix == ".dz" else open)(file, "rb") as stream:
+        words = stream.read().decode(errors="replace").split()
+    for stretch in re.findall(r'[^.;:!?"\[\]{}<>/()]+', " ".join(words)):
+        if _CLAUSE.fullmatch(stretch.strip()):
+            yield stretch.strip().lower()
+
+
+def phrases() -> np.ndarray:
+    """A million distinct ones. Embedding them takes a quarter of an hour."""
+    root = _debian_files(*DICTIONARIES, *MANUALS)
+    files = [file for pattern in PROSE for file in root.glob(pattern) if file.is_file()]
+    distinct = sorted({clause for file in files for clause in _clauses(file)})
+    picks = np.random.default_rng(0).permutation(len(distinct))[:1_000_000]
+    return _embedded([distinct[pick] for pick in np.sort(picks)], 20)
+
+
 def noise() -> np.ndarray:
     """Gaussian noise, which has no structure to prune by: 100,000 rows once 1,000 are held out."""
     return np.random.default_rng(0).standard_normal((101_000, 128), np.float32)
 
 
-MAKERS = {maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses)}
+MAKERS = {maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses, phrases)}
 
 
 def load(name: str) -> np.ndarray:

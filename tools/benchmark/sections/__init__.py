@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tools.benchmark.run import Run
 from tools.benchmark.sections import (
     budgets,
+    cache,
     changes,
     cold,
     files,
@@ -26,6 +27,7 @@ SECTIONS: dict[str, Callable[[Run], None]] = {
     "builds": budgets.builds,
     "pages": budgets.page_budgets,
     "cold": cold.cold_queries,
+    "cache": cache.bounded_cache,
     "startup": starting.startup,
     "trees": trees.trees,
     "clusterers": trees.clusterers,
