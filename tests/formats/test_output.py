@@ -13,6 +13,7 @@ from engine.errors import InvalidInputError
 from engine.formats import Chunk, open_source
 from engine.formats.output import RESULT_FORMATS, ROW_FORMATS, Exported, open_results, write_rows
 from engine.formats.text import Delimited
+from tests.systems import posix_only
 
 HITS = pa.table(
     {
@@ -172,6 +173,7 @@ def test_a_failed_write_leaves_the_old_file(save, tmp_path, suffix, monkeypatch)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
+@posix_only
 def test_replacing_keeps_links_and_permissions(save, tmp_path):
     path, link = save("old"), tmp_path / "link.csv"
     path.chmod(0o600)
