@@ -18,8 +18,8 @@ from engine.pager.blocks import BlockFileWriter
 from engine.pager.file import PagedFile, Reader, begin_reading
 from engine.pager.reading import read_page
 from engine.pager.state import refuse
+from engine.segment.sorting import PAIR_BYTES
 
-PAIR_BYTES = 16
 FILLER = (np.iinfo(np.int64).max, -1)
 _ENTRIES_AT_ONCE = 1 << 18
 

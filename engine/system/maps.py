@@ -57,7 +57,7 @@ def drop_from_cache(path: Path, maps: list[Map]) -> None:
 def count_uncached(path: Path, offsets: list[int]) -> int:
     """How many of these bytes of a file would have to come from the device. 0 if the system does not tell."""
     uncached = 0
-    if sys.platform == "linux":
+    if sys.platform == "linux" and hasattr(os, "RWF_NOWAIT"):  # a Python built on an old C library lacks it
         with suppress(OSError), open_for_reading(path) as file:
             for offset in offsets:
                 try:
