@@ -33,7 +33,10 @@ Layout = dict[str, Any]
 _RANGE = re.compile(r"([0-9]{0,9})-([0-9]{0,9})")
 # Numbers under these names are far more often labels than measurements. Many words end in "id" (humid,
 # lipid), so the ending counts only after a break, a change of case, or a noun that is commonly numbered.
-_NUMBERED = "user|customer|client|item|product|order|movie|patient|sample|obj|object|doc|row|geo|geoname"
+_NUMBERED = (
+    "user|customer|client|account|member|person|student|employee|patient|subject|player|passenger|item|product"
+    "|order|store|movie|image|track|post|event|session|sample|record|obj|object|doc|row|node|station|geo|geoname"
+)
 _IDENTIFIER = re.compile(
     r"(?i:|key_*|index|idx|level_\d|unnamed: \d+|row[_ ]?(num|number|nr|index)"
     rf"|(.*[\W_])?(u|uu|gu)?id([\W_].*)?|({_NUMBERED})id)|.*[a-z0-9](ID|Id)|(ID|[Ii]d)[A-Z][a-z].*"
@@ -253,6 +256,8 @@ def _default_coordinates(plan: Plan, warn: bool) -> list[int]:
     for position in free:
         if not is_number(part.types[position]):
             problem = "does not hold numbers"
+        elif part.names[position] in part.partitions:
+            problem = "is a partition of the folder, which is seldom a coordinate"
         elif _is_identifier(part, position):
             problem = "looks like an identifier, not a coordinate"
         else:

@@ -70,7 +70,7 @@ class Parquet(Table):
     seekable = True
 
     def __init__(self, path: str, partitions: dict[str, pa.Scalar] | None = None) -> None:
-        self.file = path
+        self.file, self.partitions = path, list(partitions or ())
         kind = "Parquet" if partitions is None else "one of a folder of Parquet files"
         with reading(path, kind, pa.ArrowException), self._open() as file:
             schema, self.rows = file.schema_arrow, file.metadata.num_rows

@@ -54,12 +54,14 @@ def open_path(path: str, options: FileOptions) -> list[Part]:
         raise InvalidInputError(f"{path}: only text is read compressed. Decompress the file first.")
     if suffix in _BINARY and suffix not in _PARQUET + _ARROW:
         return [_open_arrays(path, suffix, options)]
-    from engine.formats import datasets
+    from engine.formats import datasets, frames
 
     if suffix in _BINARY:
         return [datasets.Parquet(path) if suffix in _PARQUET else datasets.open_arrow(path)]
     from engine.formats.text import Delimited, JsonLines
 
+    if suffix in _JSON_LINES and not os.path.getsize(path):
+        return [frames.Frame((), path)]  # It has no header, so this is how an empty table is written.
     if suffix in _JSON_LINES:
         return [datasets.Text(JsonLines(path, compression), typed=True)]
     return [datasets.Text(Delimited(path, compression, **options.text), typed=False)]

@@ -89,7 +89,7 @@ class Frame(Table):
         self.rows = self._length(position for position, _ in wanted)
         columns = [self.columns[position] for position, _ in wanted]
         step = min(most_rows, most_bytes // sum(column.row_bytes() for column in columns))
-        return ([column[rows] for column in columns] for rows in self.slices(max(1, step)))
+        return ([column[rows] for column in columns] for rows in self.slices(step))
 
 
 class Stream(Table):
@@ -126,7 +126,7 @@ class ArrayColumns(Table):
         return arrow_column(block[name] if self.named else block[:, position], f"column {name!r}")
 
     def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
-        for rows in self.slices(max(1, min(most_rows, most_bytes // self._row_bytes))):
+        for rows in self.slices(min(most_rows, most_bytes // self._row_bytes)):
             block = self._array[rows]
             yield [self._column(block, position) for position, _ in wanted]
 

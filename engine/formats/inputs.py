@@ -178,10 +178,12 @@ def _listed_rows(rows: Any, start: int, width: int) -> Part:
         if not all(map(_has_fields, rows)):
             raise InvalidInputError("Only some rows name their fields. Give all as Series, or none.")
         return open_table(sys.modules["pandas"].DataFrame(list(rows)))
-    if hasattr(rows[0], "iloc") and (fields := rows[0].index).is_unique:
+    if hasattr(rows[0], "iloc") and (labels := rows[0].index).is_unique:
         rows = [
-            row.loc[fields] if hasattr(row, "iloc") and set(row.index) == set(fields) else row for row in rows
+            row.loc[labels] if hasattr(row, "iloc") and set(row.index) == set(labels) else row for row in rows
         ]
+    if fields := getattr(rows[0], "_fields", None):  # named tuples
+        rows = [_in_order(row, fields) for row in rows]
     if hasattr(rows[0], "detach"):
         rows = [from_tensor(row) for row in rows]
     kinds = {getattr(row, "dtype", FLOAT64) for row in rows}
@@ -191,6 +193,11 @@ def _listed_rows(rows: Any, start: int, width: int) -> Part:
     return Matrix(
         LazyArray((len(rows), width), dtype, lambda at: _as_array(list(rows[at]), start + at.start, width))
     )
+
+
+def _in_order(row: Any, fields: tuple[str, ...]) -> Any:
+    own = getattr(row, "_fields", fields)
+    return [getattr(row, name) for name in fields] if own != fields and set(own) == set(fields) else row
 
 
 def small_numbers(data: list[Any]) -> Any:
@@ -213,9 +220,9 @@ def _as_array(data: Any, start: int = 0, width: int | None = None) -> Array:
     if np.ma.isMaskedArray(data):
         return data
     listed = isinstance(data, list | tuple)
-    if listed and data and np.ma.isMaskedArray(data[0]):
-        return np.ma.stack(data)
     try:
+        if listed and np.ma.MaskedArray in set(map(type, data)):
+            return np.ma.stack(data)
         array = np.asarray(data)
     except ValueError:
         raise _row_error(data, start, width) from None

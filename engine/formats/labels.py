@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 ROLES = ("ids", "keys", "attributes")
 _LARGEST_ID = 2**63 - 1
-_ROW: Place = "row {}".format
+ROW: Place = "row {}".format
 
 
 def names_columns(role: str, given: Any, table: bool) -> bool:
@@ -29,7 +29,7 @@ def names_columns(role: str, given: Any, table: bool) -> bool:
     return role == "ids" and isinstance(given, str)
 
 
-def as_ids(given: Any, argument: str = "ids", place: Place = _ROW) -> Array:
+def as_ids(given: Any, argument: str = "ids", place: Place = ROW) -> Array:
     """One id or a flat collection of them, as a new int64 array. Any whole number will do, such as 1.0."""
     given = list(given) if isinstance(given, Set | Iterator) else from_tensor(given)
     if hasattr(given, "compressed") and np.ma.is_masked(given):
@@ -67,7 +67,7 @@ def as_ids(given: Any, argument: str = "ids", place: Place = _ROW) -> Array:
     return ids.astype(np.int64)
 
 
-def new_ids(given: Any, place: Place = _ROW) -> Array:
+def new_ids(given: Any, place: Place = ROW) -> Array:
     """Ids for rows that are being stored. A negative one may be looked up, as padding is, but not given."""
     if isinstance(given, set | frozenset):
         raise InvalidInputError("Cannot read ids: a set has no order. Give a list, in the order of the rows.")
@@ -96,7 +96,7 @@ def bad_id(value: str, where: str) -> InvalidInputError:
     )
 
 
-def as_keys(given: Any, place: Place = _ROW) -> "pa.Array":
+def as_keys(given: Any, place: Place = ROW) -> "pa.Array":
     """One key or a flat collection of them, as Arrow strings."""
     import pyarrow as pa
 

@@ -3,7 +3,7 @@
 import errno
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.formats.chunk import CHUNK_BYTES, Array
-from engine.formats.values import widened
+from engine.formats.values import Place, widened
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Wanted = list[tuple[int, "pa.DataType"]]
 """Columns by position, each with the type in which to read it if it has none of its own."""
 Batches = Iterator[list["pa.Array"]]
+Places = Callable[[int, int], str]
+"""Names a row, given how many of its part were read before its block, and its number in the block."""
 
 _SAVED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 # Arrow's codecs and thread pool report a shortage in words only.
@@ -55,6 +57,7 @@ class Part:
     def slices(self, step: int) -> Iterator[slice]:
         """At least one slice, which together cover the rows to read."""
         rows = range(self.rows or 0) if self.span is None else self.span
+        step = max(1, step)
         for start in rows[::step] or [rows.start]:
             yield slice(start, min(start + step, rows.stop))
 
@@ -100,6 +103,8 @@ class Table(Part, ABC):
     """Columns that are no data, such as pandas' index. They are read only on request."""
     metadata: dict[str, Any]
     """Arrow's metadata of the columns that have some, by name."""
+    partitions: Collection[str] = ()
+    """The names of the columns by which a folder is divided."""
     distinct: Sequence[int] = ()
     """Columns whose reader may count on no value repeating."""
     key_column: int | None = None
@@ -125,6 +130,25 @@ class Table(Part, ABC):
     @abstractmethod
     def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
         """At least one batch, with an array for each column wanted. `most_bytes` is kept to roughly."""
+
+
+@dataclass
+class Block:
+    """Rows as they were read: of any numeric type and layout, with NaN for gaps.
+
+    `values` is flat if none of them tells how long a row is. `dtype` is how they are stored by default.
+    """
+
+    values: Array
+    dtype: np.dtype[Any]
+    place: Place
+    names: Sequence[str] = ()
+    labels: Callable[[Array | None, Place], dict[str, Any]] = lambda kept, place: {}
+
+    def column(self, position: int) -> str:
+        """Name a dimension in a message."""
+        named = len(self.names) == self.values.shape[1]
+        return f"column {self.names[position]!r}" if named else f"dimension {position}"
 
 
 def unreadable(path: str, kind: str, cause: object) -> InvalidInputError:

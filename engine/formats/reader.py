@@ -1,7 +1,6 @@
 """Reads the parts of an input in blocks of bounded size, every table by the first one's plan."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -9,29 +8,12 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InvalidInputError
-from engine.formats.chunk import Array
 from engine.formats.columns import Layout, Plan, listing, make_plan, new_columns
 from engine.formats.inputs import Input
 from engine.formats.labels import names_columns
-from engine.formats.parts import Matrix, Part, Table
-from engine.formats.values import FLOAT64, Place, check_width, convert, natural_type, widened
-
-
-@dataclass
-class Block:
-    """Rows as they were read: of any numeric type and layout, with NaN for gaps."""
-
-    values: Array
-    dtype: np.dtype[Any]
-    """The type in which they are stored by default."""
-    place: Place
-    names: Sequence[str]
-    labels: Callable[[Array | None, Place], dict[str, Any]]
-
-    def column(self, position: int) -> str:
-        """Name a dimension in a message."""
-        named = len(self.names) == self.values.shape[1]
-        return f"column {self.names[position]!r}" if named else f"dimension {position}"
+from engine.formats.parts import Block, Matrix, Part, Places, Table
+from engine.formats.values import FLOAT64, STORED, convert, widened
+from engine.settings import MAX_DIMENSIONS
 
 
 class Reader:
@@ -126,61 +108,75 @@ class Reader:
 
     def blocks(self, most_rows: int, most_bytes: int, exact: bool, bits: bool) -> Iterator[Block]:
         """At least one block. With `bits`, rows of wide unsigned integers are read as their bytes."""
-        start = self.input.start
+        start, waiting = self.input.start, list[Block]()
         for item in self._items:
+            part = item.part if isinstance(item, Plan) else item
+            places = partial(_place, part, start, part.span.start if part.span else 0)
             if isinstance(item, Plan):
-                from engine.formats.tables import TableReader
+                from engine.formats.tables import table_blocks
 
-                part: Part = item.part
-                reader: Any = TableReader(item, self.schema, self._dimensions)
+                blocks = table_blocks(
+                    item, self.schema, self._dimensions, most_rows, most_bytes, exact, places
+                )
             else:
-                part, reader = item, _MatrixReader(item)
-            row = 0 if part.span is None else part.span.start
-            for batch in reader.batches(most_rows, most_bytes):
+                blocks = _matrix_blocks(item, most_rows, most_bytes, places)
+            for block in blocks:
                 self.notes |= dict.fromkeys(part.notes)
-                place = partial(_place, part, start, row)
-                values, dtype = reader.matrix(batch, place, exact), reader.dtype
-                if bits and values.dtype.kind == "u" and self._dimensions != values.shape[1]:
-                    values = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).view(np.uint8)
-                    dtype = values.dtype
-                if values.shape[1] != self._dimensions:
-                    name = part.file or (f"the chunk at row {start}" if start else "the input")
-                    check_width(values.shape[1], self._dimensions, name)
-                    self._dimensions = values.shape[1]
-                yield Block(values, dtype, place, reader.names, partial(reader.labels, batch))
-                start, row = start + len(values), row + len(values)
+                if block.values.ndim == 2:
+                    self._fit(
+                        block, bits, part.file or (f"the chunk at row {start}" if start else "the input")
+                    )
+                start += len(block.values)
+                waiting.append(block)
+                while waiting and self._dimensions:
+                    block = waiting.pop(0)
+                    if block.values.ndim == 1:
+                        block.values = np.full((len(block.values), self._dimensions), np.nan)
+                    yield block
             self.notes |= dict.fromkeys(part.notes)
+        if waiting:
+            raise InvalidInputError(
+                f"Column {waiting[0].names[0]!r} is empty, so it does not tell how long a row is. "
+                "For an empty index, give a (0, d) array."
+            )
+
+    def _fit(self, block: Block, bits: bool, name: str) -> None:
+        """The first block to have a width sets it for all."""
+        values = block.values
+        if bits and values.dtype.kind == "u" and self._dimensions != values.shape[1]:
+            values = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).view(np.uint8)
+            block.values, block.dtype = values, values.dtype
+        width = values.shape[1]
+        if self._dimensions not in (None, width):
+            raise InvalidInputError(
+                f"The rows of {name} have {width} dimensions, but {self._dimensions} are expected. "
+                f"Give rows of {self._dimensions} numbers."
+            )
+        if not 1 <= width <= MAX_DIMENSIONS:
+            raise InvalidInputError(
+                f"The rows of {name} have {width} dimensions. Give rows of 1 to {MAX_DIMENSIONS:,} numbers."
+            )
+        self._dimensions = width
 
 
-class _MatrixReader:
-    """Reads a matrix, all of whose columns are coordinates, as `TableReader` reads a table."""
-
-    names = ()
-
-    def __init__(self, part: Matrix) -> None:
-        self._part, self.dtype = part, natural_type(part.dtype)
-
-    def batches(self, most_rows: int, most_bytes: int) -> Iterator[Any]:
-        # Sized for float64, which any block may become; the row numbers take one more column.
-        step = max(1, min(most_rows, most_bytes // (8 * (self._part.width + 1))))
-        return (self._part.array[rows] for rows in self._part.slices(step))
-
-    def matrix(self, batch: Any, place: Place, exact: bool) -> Array:
-        if np.ma.is_masked(batch):
-            return np.where(batch.mask, np.nan, convert(batch.filled(0), FLOAT64, True, place))
-        return np.asarray(batch, widened(batch.dtype))
-
-    def labels(self, batch: Any, kept: Array | None, place: Place) -> dict[str, Any]:
-        return {}
+def _matrix_blocks(part: Matrix, most_rows: int, most_bytes: int, places: Places) -> Iterator[Block]:
+    native, done = part.dtype.newbyteorder("="), 0
+    # Sized for float64, which any block may become; the row numbers take one more column.
+    for rows in part.slices(min(most_rows, most_bytes // (8 * (part.width + 1)))):
+        values, place = part.array[rows], partial(places, done)
+        if np.ma.is_masked(values):
+            values = np.where(values.mask, np.nan, convert(values.filled(0), FLOAT64, True, place))
+        yield Block(np.asarray(values, widened(values.dtype)), native if native in STORED else FLOAT64, place)
+        done += len(values)
 
 
 def _label_counts(item: Plan | Matrix | None) -> dict[str, int]:
     return {role: len(found) for role, found in item.labels.items()} if isinstance(item, Plan) else {}
 
 
-def _place(part: Part, start: int, first: int, row: int) -> str:
-    """Name a row of the block that begins at row `start` of the input and row `first` of its part."""
-    location, number = part.locate(first + row), f"row {start + row}"
+def _place(part: Part, start: int, first: int, done: int, row: int) -> str:
+    """Name a row of a block, `done` rows after row `start` of the input and row `first` of its part."""
+    location, number = part.locate(first + done + row), f"row {start + done + row}"
     if location is None:
         return number
     return f"{number} of {part.file}" if location.endswith(f", {number}") else f"{number} ({location})"

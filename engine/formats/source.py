@@ -14,13 +14,15 @@ from engine.formats.chunk import CHUNK_BYTES, Array, Chunk
 from engine.formats.columns import Layout, listing
 from engine.formats.files import FileOptions
 from engine.formats.inputs import open_input, small_numbers
-from engine.formats.labels import ROLES, new_ids
-from engine.formats.parts import GuessWarning
-from engine.formats.reader import Block, Reader
+from engine.formats.labels import ROLES, ROW, names_columns, new_ids
+from engine.formats.parts import Block, GuessWarning
+from engine.formats.reader import Reader
 from engine.formats.values import (
     FLOAT64,
     QUERY_TYPES,
     STORED,
+    Place,
+    among,
     convert,
     refuse_unusable,
     stored_type,
@@ -35,6 +37,8 @@ _POLICIES = ("error", "drop", "mean")
 _FEW_QUERY_VALUES = 1 << 24
 # A query's one hit and its counts of pages take at least this.
 _ANSWER_BYTES = 64
+# The keys and attributes of this many rows are converted at once, without first judging their size.
+_FEW_ROWS = 256
 
 
 class Source:
@@ -80,6 +84,36 @@ class Source:
         return []
 
 
+class _Given:
+    """Labels that were passed as values. Keys and attributes are converted as their rows are read."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.labels: dict[str, Any] = {"ids": new_ids(given["ids"])} if "ids" in given else {}
+        self.schema: Any = None
+        if len(self.labels) < len(given):
+            from engine.formats.tables import GivenAttributes, GivenKeys
+
+            if "keys" in given:
+                self.labels["keys"] = GivenKeys(given["keys"], "keys")
+            if "attributes" in given and (attributes := GivenAttributes(given["attributes"])).columns:
+                self.labels["attributes"], self.schema = attributes, attributes.schema
+
+    def check_lengths(self, rows: int, final: bool = True) -> None:
+        for role, values in self.labels.items():
+            if len(values) < rows or (final and len(values) > rows):
+                raise InvalidInputError(
+                    f"{role} has {len(values):,} entries, but the input has {'' if final else 'at least '}"
+                    f"{rows:,} rows. Give one for each row."
+                )
+
+    def take(self, rows: slice, kept: Array | None, place: Place) -> dict[str, Any]:
+        chosen = slice(None) if kept is None else kept
+        return {
+            role: values[rows][chosen] if role == "ids" else values.take(rows, kept, place)
+            for role, values in self.labels.items()
+        }
+
+
 class _Stream(Source):
     """The general case: applies the policy for gaps, converts, and joins labels to rows."""
 
@@ -98,12 +132,11 @@ class _Stream(Source):
             raise InvalidInputError(f"missing={missing!r} is unknown. Use 'error', 'drop' or 'mean'.")
         self._reader, self._target, self._exact, self._missing = reader, dtype, exact, missing
         self._queries, self._told, self.stated_metric = queries, 0, reader.first.metric
-        self._given = given_labels(reader.given)
-        self._schema = self._given["attributes"].schema if "attributes" in self._given else reader.schema
-        rows = reader.input.rows
+        self._given, rows = _Given(reader.given), reader.input.rows
+        self._schema = self._given.schema or reader.schema
         if rows is not None:
-            self._check_lengths(rows, True)
-        given_bytes = sum(values.row_bytes() for role, values in self._given.items() if role != "ids")
+            self._given.check_lengths(rows)
+        given_bytes = sum(values.row_bytes() for role, values in self._given.labels.items() if role != "ids")
         self._blocks = partial(
             reader.blocks, max(1, chunk_bytes // (1 + given_bytes)), chunk_bytes, exact, bits
         )
@@ -114,13 +147,11 @@ class _Stream(Source):
         self._record()
 
     def _record(self) -> None:
-        layout: Layout = {}
+        layout = _text_attributes(self._schema)
         if plan := self._reader.plan:
-            layout = plan.layout() | {"dimensions": self.dimensions}
+            layout |= plan.layout() | {"dimensions": self.dimensions}
             uses = {"coordinates": plan.coordinates} | {role: plan.labels.get(role, []) for role in ROLES}
             self.columns = {use: plan.names(found) for use, found in (uses | {"unused": plan.unused}).items()}
-        if text := [field.name for field in self._schema or () if _type_name(field.type) == "text"]:
-            layout["text"] = text
         if self._missing == "mean":
             layout["means"] = self._means.tolist()
         if layout or self._missing != "error":
@@ -143,10 +174,10 @@ class _Stream(Source):
         end = 0
         for block in self._blocks():
             rows = slice(end, end := end + len(block.values))
-            self._check_lengths(end, False)
+            self._given.check_lengths(end, final=False)
             self._tell_guesses()
             yield self._chunk(block, rows)
-        self._check_lengths(end, True)
+        self._given.check_lengths(end)
         self._tell_guesses()
 
     def _tell_guesses(self) -> None:
@@ -154,28 +185,19 @@ class _Stream(Source):
             warnings.warn(note, GuessWarning, stacklevel=2)
         self._told = len(self._reader.notes)
 
-    def _check_lengths(self, rows: int, final: bool) -> None:
-        for role, values in self._given.items():
-            if len(values) < rows or (final and len(values) > rows):
-                raise InvalidInputError(
-                    f"{role} has {len(values):,} entries, but the input has {'' if final else 'at least '}"
-                    f"{rows:,} rows. Give one for each row."
-                )
-
     def _chunk(self, block: Block, rows: slice) -> Chunk:
         values, kept = self._handle_gaps(block)
-        place = block.place if kept is None else lambda row: block.place(int(kept[row]))
+        place = among(block.place, kept)
         dtype = self._type(block)
         vectors = convert(values, dtype, self._exact, place)
         # A cast to integers hides NaN, so it is looked for in what was cast.
         if not surely_usable(vectors) or (dtype.kind != "f" and values.dtype.kind == "f"):
             advice = "Correct the row, or use missing='drop' or 'mean' (--missing)."
             refuse_unusable(values, place, block.column, "Correct the query." if self._queries else advice)
-        labels, chosen = block.labels(kept, place), slice(None) if kept is None else kept
-        for role, given in self._given.items():
-            labels[role] = given[rows][chosen] if role == "ids" else given.take(rows, kept, place)
-        first = self._reader.input.start + rows.start
-        numbers = np.arange(first, first + len(block.values))[chosen]
+        labels = block.labels(kept, place) | self._given.take(rows, kept, place)
+        numbers = self._reader.input.start + (
+            np.arange(rows.start, rows.stop) if kept is None else rows.start + kept
+        )
         return Chunk(vectors, labels.get("ids"), numbers, labels.get("keys"), labels.get("attributes"))
 
     def _type(self, block: Block) -> np.dtype[Any]:
@@ -236,28 +258,16 @@ def open_source(
     chunk_bytes: int = CHUNK_BYTES,
     **text: Any,
 ) -> Source:
-    """Open rows for one pass in bounded memory.
+    """Open rows for one pass in bounded memory. Arguments that are not described are those of `engine.build`.
 
     Parameters
     ----------
-    data
-        An (n, d) array-like, a table or a path; or an iterable of rows, or of any of those.
-    dtype
-        Convert to this type. Floats may round; overflow, or a fraction into integers, is an error.
     exact
-        Refuse values that `dtype` cannot hold exactly.
-    columns
-        The coordinates: names, or numbers and ranges from 1, in a list or separated by commas.
-    ids, keys, attributes
-        Values for every row of the input, dropped ones included; or columns, as for `columns`.
-    missing
-        What to do with a row that lacks a coordinate: "error", "drop" or "mean".
+        Refuse values that `dtype` cannot hold exactly, where floats would otherwise round.
     layout
         An earlier source's, whose columns and means are used unless others are given.
     dimensions
         The width required. With it, one (d,) row counts as n = 1.
-    metric
-        For "hamming", rows of uint16, uint32 or uint64 are read as their bits.
     most_rows
         Refuse at once an input that is known to have more.
     chunk_bytes
@@ -268,30 +278,27 @@ def open_source(
     target = None if dtype is None else stored_type(dtype)
     if type(data) is list and data and (len(data) == 1 or type(data[0]) is not list):
         data = small_numbers(data)  # one row
-    if type(data) is np.ndarray and columns is keys is attributes is None and missing == "error":
-        rows = data[None] if data.ndim == 1 and dimensions else data
-        if (
-            _is_plain(rows, dimensions or rows.shape[-1] if rows.ndim else 0)
-            and rows.nbytes <= chunk_bytes >> 3
-            and (rows.dtype in STORED if target is None else rows.dtype == target)
-            and not isinstance(ids, str)
-            and surely_usable(rows)
-        ):
-            checked = None if ids is None else new_ids(ids)
-            if checked is None or len(checked) == len(rows):
-                return Source(Chunk(rows, checked, np.arange(len(rows))), len(rows))
-            ids = checked
+    labels = {} if ids is None else {"ids": ids}
+    if keys is not None:
+        labels["keys"] = keys
+    if attributes is not None and not (isinstance(attributes, list | tuple) and not attributes):
+        labels["attributes"] = attributes
+    rows = _plain_rows(data, dimensions) if columns is None and missing == "error" else None
+    if (
+        rows is not None
+        and rows.nbytes <= chunk_bytes >> 3
+        and (keys is attributes is None or len(rows) <= _FEW_ROWS)
+        and (target is None or rows.dtype == target)
+        and not (labels and any(names_columns(role, value, False) for role, value in labels.items()))
+        and surely_usable(rows)
+    ):
+        return _one_chunk(rows, labels)
     opened = open_input(data, file_options("train", dimensions, layout, text))
     if (opened.rows or 0) > most_rows:
         raise InvalidInputError(
             f"The input has {opened.rows:,} rows, and an index takes at most {most_rows / 1e9:.1f} billion "
             "at once. Shard it with engine.distributed."
         )
-    labels = {
-        role: value for role, value in zip(ROLES, (ids, keys, attributes), strict=True) if value is not None
-    }
-    if isinstance(attributes, list | tuple) and not attributes:
-        del labels["attributes"]
     reader = Reader(opened, columns, labels, layout, ROLES, dimensions)
     # With a type and no width to go by, wide integers are bytes that the caller asks to have narrowed.
     bits = metric == "hamming" and (target is None or dimensions is not None)
@@ -325,14 +332,12 @@ def read_queries(
     """
     if type(data) is list and data:
         data = small_numbers(data)
-    if type(data) is np.ndarray and data.ndim:
-        rows = data[None] if data.ndim == 1 else data
-        if rows.dtype in STORED and _is_plain(rows, dimensions):
-            is_ready = rows.dtype in QUERY_TYPES
-            _require_room(len(rows), dimensions, 0 if is_ready else FLOAT64.itemsize)
-            rows = rows if is_ready else rows.astype(FLOAT64)
-            if surely_usable(rows):
-                return rows
+    if (rows := _plain_rows(data, dimensions)) is not None:
+        is_ready = rows.dtype in QUERY_TYPES
+        _require_room(len(rows), dimensions, 0 if is_ready else FLOAT64.itemsize)
+        rows = rows if is_ready else rows.astype(FLOAT64)
+        if surely_usable(rows):
+            return rows
     source = open_queries(data, dimensions=dimensions, layout=layout, metric=metric)
     _require_room(source.rows or 0, dimensions, source.dtype.itemsize)
     pieces, count = [], 0
@@ -361,27 +366,32 @@ def file_options(
     return FileOptions(dataset, dimensions, text | {"known_names": (layout or {}).get("columns") or ()})
 
 
-def given_labels(given: dict[str, Any]) -> dict[str, Any]:
-    """Labels that were passed as values. Keys and attributes are converted as their rows are read."""
-    labels: dict[str, Any] = {"ids": new_ids(given["ids"])} if "ids" in given else {}
-    if len(labels) < len(given):
-        from engine.formats.tables import GivenAttributes, GivenKeys
-
-        if "keys" in given:
-            labels["keys"] = GivenKeys(given["keys"], "keys")
-        if "attributes" in given and (attributes := GivenAttributes(given["attributes"])).schema.names:
-            labels["attributes"] = attributes
-    return labels
+def _plain_rows(data: Any, dimensions: int | None) -> Array | None:
+    """An array that needs no `Reader`, which would take longer than a small call's real work."""
+    if type(data) is not np.ndarray or data.dtype not in STORED:
+        return None
+    rows, flags = data[None] if data.ndim == 1 and dimensions else data, data.flags
+    fits = rows.ndim == 2 and 0 < rows.shape[1] == (dimensions or rows.shape[1]) <= MAX_DIMENSIONS
+    return rows if fits and flags.c_contiguous and flags.aligned else None
 
 
-def _is_plain(rows: Array, width: int) -> bool:
-    flags = rows.flags
-    return (
-        rows.ndim == 2
-        and 0 < rows.shape[1] == width <= MAX_DIMENSIONS
-        and flags.c_contiguous
-        and flags.aligned
-    )
+def _one_chunk(rows: Array, labels: dict[str, Any]) -> Source:
+    count, text = len(rows), None
+    if labels:
+        given = _Given(labels)
+        given.check_lengths(count)
+        labels, text = given.take(slice(0, count), None, ROW), _text_attributes(given.schema)
+    chunk = Chunk(rows, labels.get("ids"), np.arange(count), labels.get("keys"), labels.get("attributes"))
+    source = Source(chunk, count)
+    source.layout = text | {"missing": "error"} if text else None
+    return source
+
+
+def _text_attributes(schema: Any) -> Layout:
+    names = schema and [
+        name for name, kind in zip(schema.names, schema.types, strict=True) if str(kind) == "string"
+    ]
+    return {"text": names} if names else {}
 
 
 def _type_name(kind: Any) -> str:

@@ -1,7 +1,7 @@
 """Reads a table by its plan: coordinates as a matrix, and labels in their final form."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ from engine.formats.chunk import Array
 from engine.formats.columns import Layout, Plan
 from engine.formats.frames import Column, open_frame
 from engine.formats.labels import as_keys, bad_id, new_ids
-from engine.formats.parts import Batches, Table
-from engine.formats.values import FLOAT64, STORED, Place, convert
+from engine.formats.parts import Block, Places, Table
+from engine.formats.values import FLOAT64, STORED, Place, among, convert
 
 _LABEL_TYPES = {"ids": pa.int64(), "keys": pa.string()}
 
@@ -93,103 +93,96 @@ class GivenAttributes:
         return _attributes([column[rows] for column in self.columns], self.schema, kept)
 
 
-class TableReader:
-    """Reads one table. `schema` is that of the whole input's attributes, if they are columns."""
+def table_blocks(
+    plan: Plan,
+    schema: Any,
+    dimensions: int | None,
+    most_rows: int,
+    most_bytes: int,
+    exact: bool,
+    places: Places,
+) -> Iterator[Block]:
+    """`schema` is that of the whole input's attributes, if they are columns."""
+    part, names = plan.part, plan.names(plan.coordinates)
+    kinds = [part.types[position] for position in plan.coordinates]
+    vectors = len(kinds) == 1 and is_vector(kinds[0])
+    wanted = [(position, kinds[0] if vectors else pa.float64()) for position in plan.coordinates]
+    for role, positions in plan.labels.items():
+        types = map(_cell_type, schema.types) if role == "attributes" else [_LABEL_TYPES[role]]
+        wanted += zip(positions, types, strict=True)
+    wanted += [(position, pa.null()) for position in plan.assumed_empty if part.delimited]
+    part.distinct, width, done = plan.labels.get("keys", ()), 0, 0
+    if vectors:
+        kind = getattr(kinds[0], "storage_type", kinds[0])
+        width, kinds = getattr(kind, "list_size", 0), [kind.value_type]
+    found = {_numpy_type(kind) for kind in set(kinds)}
+    dtype = found.pop() if len(found) == 1 and found <= STORED else FLOAT64
+    row_bytes = 8 * (len(wanted) + (width or dimensions or 0) * vectors)
+    for batch in part.read(wanted, max(1, min(most_rows, most_bytes // row_bytes)), most_bytes):
+        place, first = partial(places, done), getattr(batch[0], "storage", batch[0])
+        if len(names) == 1 and first.null_count == len(first) and (vectors or not len(first)):
+            values = np.full((len(first), width) if width else len(first), np.nan)
+        elif vectors:
+            values = _list_matrix(first, names[0], width, place)
+            width = values.shape[1]
+        else:
+            values = _matrix(batch[: len(names)], names, exact, place)
+        yield Block(values, dtype, place, names, partial(_labels, plan, schema, batch[len(names) :]))
+        done += len(values)
 
-    def __init__(self, plan: Plan, schema: Any, dimensions: int | None) -> None:
-        self._plan, self._part, self._schema, self._dimensions = plan, plan.part, schema, dimensions
-        kinds = [plan.part.types[position] for position in plan.coordinates]
-        self._vectors = len(kinds) == 1 and is_vector(kinds[0])
-        self._width, self.names = len(kinds), plan.names(plan.coordinates)
-        text_type = kinds[0] if self._vectors else pa.float64()
-        self._wanted = [(position, text_type) for position in plan.coordinates]
-        for role, positions in plan.labels.items():
-            types = map(_cell_type, schema.types) if role == "attributes" else [_LABEL_TYPES[role]]
-            self._wanted += zip(positions, types, strict=True)
-        self._part.distinct = plan.labels.get("keys", ())
-        if self._part.delimited:
-            self._wanted += [(position, pa.null()) for position in plan.assumed_empty]
-        if self._vectors:
-            kind = getattr(kinds[0], "storage_type", kinds[0])
-            self._width, kinds = getattr(kind, "list_size", 0), [kind.value_type]
-        found = {_numpy_type(kind) for kind in set(kinds)}
-        self.dtype = found.pop() if len(found) == 1 and found <= STORED else FLOAT64
 
-    def batches(self, most_rows: int, most_bytes: int) -> Batches:
-        row_bytes = 8 * (len(self._wanted) + (self._width or self._dimensions or 0) * self._vectors)
-        batches = self._part.read(self._wanted, max(1, min(most_rows, most_bytes // row_bytes)), most_bytes)
-        seen = []
-        for batch in batches:
-            # Lists do not state their length in their type, and the first may be missing.
-            seen.append(batch)
-            self._width = self._width or _first_length(batch[0])
-            if self._width and len(batch[0]):
-                break
-        is_vague = len(self.names) == 1 and not (self._vectors and self._width)
-        if is_vague and not (self._width and len(seen[-1][0])):
-            self._vectors, self._width = True, self._dimensions or 0
-            if not self._width:
-                raise InvalidInputError(
-                    f"Column {self.names[0]!r} is empty, so it does not tell how long a row is. "
-                    "For an empty index, give a (0, d) array."
-                )
-        return chain(_drained(seen), batches)
+def _matrix(columns: list[pa.Array], names: list[str], exact: bool, place: Place) -> Array:
+    kind = columns[0].type
+    if len(columns[0]) and kind in (pa.float32(), pa.float64()) and all(c.type == kind for c in columns):
+        table = pa.RecordBatch.from_arrays(columns, names=[""] * len(columns))
+        return np.asarray(table.to_tensor(null_to_nan=True).to_numpy())
+    arrays = [_to_numpy(plain(column), name, 1, place) for column, name in zip(columns, names, strict=True)]
+    if len({array.dtype for array in arrays}) > 1:
+        arrays = [convert(array, FLOAT64, exact, place) for array in arrays]
+    return np.array([array[:, 0] for array in arrays]).T
 
-    def matrix(self, batch: list[pa.Array], place: Place, exact: bool) -> Array:
-        """The coordinates, with NaN where one is missing."""
-        columns = batch[: len(self.names)]
-        if self._vectors:
-            return self._list_matrix(getattr(columns[0], "storage", columns[0]), place)
-        kind = columns[0].type
-        if len(columns[0]) and kind in (pa.float32(), pa.float64()) and all(c.type == kind for c in columns):
-            table = pa.RecordBatch.from_arrays(columns, names=[""] * len(columns))
-            return np.asarray(table.to_tensor(null_to_nan=True).to_numpy())
-        arrays = [
-            _to_numpy(plain(column), name, 1, place) for column, name in zip(columns, self.names, strict=True)
-        ]
-        if len({array.dtype for array in arrays}) > 1:
-            arrays = [convert(array[:, None], FLOAT64, exact, place)[:, 0] for array in arrays]
-        return np.array(arrays).T
 
-    def _list_matrix(self, column: pa.Array, place: Place) -> Array:
-        width, (name,) = self._width, self.names
-        if column.null_count == len(column):
-            return np.full((len(column), width), np.nan)
-        if not is_vector(column.type):
-            raise InvalidInputError(f"Column {name!r} holds {column.type} from {place(0)} on, not vectors.")
-        if getattr(column.type, "list_size", None) != width:
-            lengths = pc.list_value_length(column)
-            if (row := pc.index(pc.not_equal(lengths, width), True).as_py()) >= 0:
-                raise InvalidInputError(
-                    f"The vector in {place(row)} has {lengths[row]} values, but those before it have {width}."
-                )
-        if not column.null_count:
-            return _to_numpy(column.flatten(), name, width, place).reshape(-1, width)
-        present = np.flatnonzero(column.is_valid())
-        values = _to_numpy(column.flatten(), name, width, lambda i: place(int(present[i]))).reshape(-1, width)
-        matrix = np.full((len(column), width), np.nan)
-        matrix[present] = convert(values, FLOAT64, True, lambda i: place(int(present[i])))
-        return matrix
+def _list_matrix(column: pa.Array, name: str, width: int, place: Place) -> Array:
+    """A `width` of 0 stands for that of the first vector."""
+    if not is_vector(column.type):
+        raise InvalidInputError(f"Column {name!r} holds {column.type} from {place(0)} on, not vectors.")
+    if getattr(column.type, "list_size", None) != width:
+        lengths = pc.list_value_length(column)
+        width = width or lengths.drop_null()[0].as_py()
+        if (row := pc.index(pc.not_equal(lengths, width), True).as_py()) >= 0:
+            raise InvalidInputError(
+                f"The vector in {place(row)} has {lengths[row]} values, but those before it have {width}."
+            )
+    if not width:
+        return np.empty((len(column), 0))
+    if not column.null_count:
+        return _to_numpy(column.flatten(), name, width, place)
+    present, matrix = np.flatnonzero(column.is_valid()), np.full((len(column), width), np.nan)
+    place = among(place, present)
+    matrix[present] = convert(_to_numpy(column.flatten(), name, width, place), FLOAT64, True, place)
+    return matrix
 
-    def labels(self, batch: list[pa.Array], kept: Array | None, place: Place) -> dict[str, Any]:
-        """The ids, keys and attributes that are columns, of the rows in `kept` (None for all)."""
-        found: dict[str, Any] = {}
-        rest = iter(batch[len(self.names) :])
-        for role, positions in self._plan.labels.items():
-            columns = [next(rest) for _ in positions]
-            if role == "attributes":
-                found[role] = _attributes(columns, self._schema, kept)
-                continue
-            column = plain(columns[0]) if kept is None else plain(columns[0]).take(kept)
-            if role == "keys":
-                found[role] = as_keys(
-                    column.cast(pa.string()) if pa.types.is_integer(column.type) else column, place
-                )
-            elif column.null_count:
-                raise bad_id("missing", place(column.is_null().index(True).as_py()))
-            else:
-                found[role] = new_ids(column.to_numpy(zero_copy_only=False), place)
-        return found
+
+def _labels(
+    plan: Plan, schema: Any, batch: list[pa.Array], kept: Array | None, place: Place
+) -> dict[str, Any]:
+    """The ids, keys and attributes that are columns, of the rows in `kept` (None for all)."""
+    found: dict[str, Any] = {}
+    for role, positions in plan.labels.items():
+        columns, batch = batch[: len(positions)], batch[len(positions) :]
+        if role == "attributes":
+            found[role] = _attributes(columns, schema, kept)
+            continue
+        column = plain(columns[0]) if kept is None else plain(columns[0]).take(kept)
+        if role == "keys":
+            found[role] = as_keys(
+                column.cast(pa.string()) if pa.types.is_integer(column.type) else column, place
+            )
+        elif column.null_count:
+            raise bad_id("missing", place(column.is_null().index(True).as_py()))
+        else:
+            found[role] = new_ids(column.to_numpy(zero_copy_only=False), place)
+    return found
 
 
 def _cell_type(kind: pa.DataType) -> pa.DataType:
@@ -199,39 +192,24 @@ def _cell_type(kind: pa.DataType) -> pa.DataType:
     return kind if pa.types.is_null(kind) else pa.string()
 
 
-def _drained(items: list[Any]) -> Iterator[Any]:
-    """The items, each let go of once it has been used."""
-    while items:
-        yield items.pop(0)
-
-
-def _first_length(column: pa.Array) -> int:
-    if column.null_count == len(column):
-        return 0
-    return int(pc.list_value_length(getattr(column, "storage", column)).drop_null()[0].as_py())
-
-
 def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
     letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
     return np.dtype(f"{letter}{kind.byte_width}") if letter == "f" or pa.types.is_integer(kind) else FLOAT64
 
 
 def _to_numpy(values: pa.Array, name: str, width: int, place: Place) -> Array:
-    """Numbers with NaN for nulls. `width` values make a row."""
+    """Rows of `width` numbers, with NaN for nulls."""
     kind = values.type
-    if not is_number(kind) and kind != pa.bool_() and values.null_count < len(values):
-        raise InvalidInputError(
-            f"Column {name!r} holds {kind}, not numbers. Convert it, or leave it out of columns=."
-        )
-    if values.null_count == len(values) and not is_number(kind):
-        return np.full(len(values), np.nan)
-    if pa.types.is_integer(kind) and values.null_count:
-        # Arrow would round large integers on the way to floats.
-        floats = convert(values.fill_null(0).to_numpy().reshape(-1, width), FLOAT64, True, place).reshape(-1)
-        return np.where(values.is_null().to_numpy(zero_copy_only=False), np.nan, floats)
-    if pa.types.is_decimal(kind):
-        # Through text, since Arrow's direct cast does not always give the nearest float.
-        values = values.cast(pa.string())
-    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
-        values = values.cast(pa.float64())
-    return np.asarray(values.to_numpy(zero_copy_only=False))
+    if not is_number(kind) and kind != pa.bool_():
+        if values.null_count < len(values):
+            raise InvalidInputError(
+                f"Column {name!r} holds {kind}, not numbers. Convert it, or leave it out of columns=."
+            )
+        values = pa.nulls(len(values), pa.float64())
+    elif pa.types.is_decimal(kind) or kind == pa.bool_():
+        # Decimals go through text, since Arrow's direct cast does not always give the nearest float.
+        values = (values if kind == pa.bool_() else values.cast(pa.string())).cast(pa.float64())
+    elif pa.types.is_integer(kind) and values.null_count:
+        # Arrow would round large integers on the way to floats. This refuses them.
+        convert(values.fill_null(0).to_numpy().reshape(-1, width), FLOAT64, True, place)
+    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(-1, width)

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.formats.chunk import Array
-from engine.settings import MAX_DIMENSIONS, MAX_MAGNITUDE, STORED_TYPES
+from engine.settings import MAX_MAGNITUDE, STORED_TYPES
 
 Place = Callable[[int], str]
 """Names a row of a block in a message: "row 7", or "row 7 (a.csv, line 9)"."""
@@ -24,6 +24,11 @@ _SHORT = 8192
 _SAFE_SQUARES = MAX_MAGNITUDE**2 / 2
 # NumPy's `isbuiltin` for a type that another library has registered.
 _ADDED_TYPE = 2
+
+
+def among(place: Place, kept: Array | None) -> Place:
+    """Name the rows that are left when only those in `kept` are (None for all)."""
+    return place if kept is None else lambda row: place(int(kept[row]))
 
 
 def stored_type(requested: Any) -> np.dtype[Any]:
@@ -50,25 +55,6 @@ def from_tensor(data: Any) -> Any:
         return data
     tensor = data.detach().cpu()
     return (tensor.float() if re.search("bfloat16|float8", str(tensor.dtype)) else tensor).numpy()
-
-
-def natural_type(given: np.dtype[Any]) -> np.dtype[Any]:
-    """The type in which values are stored unless another is asked for."""
-    native = given.newbyteorder("=")
-    return native if native in STORED else FLOAT64
-
-
-def check_width(width: int, required: int | None, name: str) -> None:
-    """Refuse rows of an impossible or unexpected length."""
-    if required is not None and width != required:
-        raise InvalidInputError(
-            f"The rows of {name} have {width} dimensions, but {required} are expected. "
-            f"Give rows of {required} numbers."
-        )
-    if not 1 <= width <= MAX_DIMENSIONS:
-        raise InvalidInputError(
-            f"The rows of {name} have {width} dimensions. Give rows of 1 to {MAX_DIMENSIONS:,} numbers."
-        )
 
 
 def surely_usable(values: Array) -> bool:

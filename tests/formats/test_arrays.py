@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import tracemalloc
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -255,3 +256,24 @@ def test_bfloat16_is_read_as_float32(read, library):
         got = read(data, chunk_bytes=200)
         assert (got.rows, got.vectors.dtype) == (ROWS.tolist(), "float32")
     assert read_queries(rows[3], dimensions=3).tolist() == ROWS[3:4].tolist()
+
+
+def test_a_mask_counts_in_any_row_of_a_list(read):
+    rows = [np.array([1.0, 2]), np.ma.array([3.0, 4], mask=[0, 1]), [5.0, 6]]
+    for data in (rows, iter(rows)):
+        assert read(data, missing="drop").rows == [[1, 2], [5, 6]]
+
+
+def test_named_tuples_follow_the_first_ones_fields(read):
+    rows = [namedtuple("A", "x y")(1, 2), namedtuple("B", "y x")(4, 3), (5, 6)]
+    assert read(rows).rows == [[1, 2], [3, 4], [5, 6]]
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_few_rows_and_many_get_their_labels_alike(read, count):
+    keys, ids = [f"k{row}" for row in range(count)], list(range(5, count + 5))
+    got = read(np.ones((count, 2)), ids=ids, keys=keys, attributes={"s": keys, "f": [np.nan] * count})
+    assert (got.ids, got.keys, got.attributes) == (ids, keys, {"s": keys, "f": [None] * count})
+    assert got.source.layout == {"text": ["s"], "missing": "error"}
+    with pytest.raises(InvalidInputError, match=f"keys has {count + 1} entries"):
+        read(np.ones((count, 2)), keys=[*keys, "more"])

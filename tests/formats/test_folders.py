@@ -163,3 +163,31 @@ def test_a_shortage_is_not_blamed_on_the_file(read, files, monkeypatch, failure,
     with pytest.raises(OSError) as caught:
         read(files({"x": [1.0]}))
     assert caught.value.errno == code
+
+
+@pytest.mark.parametrize("stored", [{}, {"year": [2020]}])
+def test_a_partition_is_no_coordinate_unless_it_is_chosen(read, tmp_path, stored):
+    (tmp_path / "year=2020").mkdir()
+    pq.write_table(pa.table({"x": [1.0]} | stored), tmp_path / "year=2020" / "a.parquet")
+    with pytest.raises(InvalidInputError, match=r"'year' .* is a partition"):
+        read(tmp_path)
+    assert read(tmp_path, attributes="year").rows == [[1]]
+    assert read(tmp_path, columns="x,year").rows == [[1, 2020]]
+
+
+@pytest.mark.parametrize("kind", [FLOATS, pa.null()])
+def test_a_first_table_without_any_vector_takes_the_next_ones_length(read, files, kind):
+    tables = [{"v": pa.nulls(2, kind), "k": ["a", "b"]}, {"v": pa.array([[1, 2]], FLOATS), "k": ["c"]}]
+    for data in (tables, files(*tables)):
+        got = read(data, keys="k", missing="drop")
+        assert (got.rows, got.keys, got.numbers, got.vectors.dtype) == ([[1, 2]], ["c"], [2], "float32")
+        with pytest.raises(InvalidInputError, match=r"missing .* row 0"):
+            read(data, keys="k")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_json_lines_without_a_byte_are_an_empty_table(read, save, order):
+    paths = [save("", "a.jsonl"), save('{"v": [1, 2]}\n', "b.jsonl")]
+    assert read(paths[::order]).rows == [[1, 2]]
+    with pytest.raises(InvalidInputError, match=r"a\.jsonl"):
+        read(paths[0])
