@@ -101,6 +101,34 @@ def test_answers_are_those_of_one_index(pair, options):
     np.testing.assert_array_equal(many.count_radius(QUERIES, radii, **options), hits.counts)
 
 
+def test_conditions_mean_the_same_on_every_shard(client, tmp_path):
+    levels = pd.Categorical(["low", "low", "mid", "mid", "high", None], ["low", "mid", "high"], ordered=True)
+    columns = {
+        "x": np.arange(6.0),
+        "name": list("abcdef"),
+        "score": np.array([np.nan, np.nan, 1, 4.7, np.nan, 5], np.float32),
+        "day": pd.date_range("2020-01-01", periods=6).date,
+        "level": levels,
+        "late": pd.array([None, None, None, None, 1, 2], "Int64"),
+    }
+    source = tmp_path / "rows.parquet"
+    pq.write_table(pa.table(columns), source, row_group_size=2)
+    options = {"keys": "name", "attributes": list(columns)[2:], "client": client, "shards": 3}
+    expected = {
+        "score >= 4.7": [3, 5],
+        "score is null": [0, 1, 4],
+        "day >= '2020-01-05 12:00'": [5],
+        "level >= 'mid'": [2, 3, 4],
+        "late >= '1.4' or id = 2 or key = 'a'": [0, 2, 5],
+    }
+    with distributed.build(tmp_path / "many", source, **options) as many:
+        assert {
+            where: many.search_radius([0.0], 9, where=where).ids.tolist() for where in expected
+        } == expected
+        with pytest.raises(engine.InvalidInputError, match="current_setting"):
+            many.search([0.0], 1, where="current_setting('threads') = 1")
+
+
 @pytest.mark.parametrize("queries", [QUERIES[0], QUERIES[:0]], ids=["one", "none"])
 def test_small_batches(pair, queries):
     many, one = pair
