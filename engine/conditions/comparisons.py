@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from engine.conditions.database import ConditionError
 from engine.conditions.functions import SCALAR, Size
-from engine.conditions.literals import NULL, Literal, is_number
+from engine.conditions.literals import NULL, Literal, as_float32, is_number
 from engine.conditions.scales import Scale, scale_of
 from engine.conditions.terms import Scope, Term
 
@@ -32,12 +32,13 @@ def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
     sql, scale = _measured(scope, left)
     if scale:
         right = scope.folded(right)
+    left, right = beside_floats(scope, [left, right])
     if not scale or not right.literal:
         _require_comparable(scope, left, right)
         # No more of the left is read than the right has.
         terms = [replace(left, size=SCALAR), right]
         return scope.combine(f"{left.sql} {operator} {right.sql}", terms, "BOOLEAN")
-    (neighbours,) = scale.locate([_as_number(scale, right.literal, right.is_bound)])
+    (neighbours,) = scale.locate([_as_number(scale, left, right.literal, right.is_bound)])
     below, above = neighbours or (None, None)
     limit = below if operator in (">", "<=") else above if operator in _MIRRORED or below == above else None
     if neighbours is None:
@@ -54,7 +55,7 @@ def among(scope: Scope, term: Term, literals: Sequence[Literal], is_bound: bool)
     term = _read_as_numbers(scope, term, literals, is_bound)
     sql, scale = _measured(scope, term)
     if scale:
-        located = scale.locate([_as_number(scale, literal, is_bound) for literal in literals])
+        located = scale.locate([_as_number(scale, term, literal, is_bound) for literal in literals])
         texts = [pair[0] for pair in located if pair and pair[0] and pair[0] == pair[1]]
         kind, has_null = scale.type, None in located
     else:
@@ -96,6 +97,19 @@ def require_unrounded(scope: Scope, terms: Sequence[Term]) -> None:
                     )
 
 
+def are_float32(terms: Sequence[Term]) -> bool:
+    """Whether there are floats among the terms that vary, and all are stored as float32."""
+    floats = (term for term in terms if not term.is_constant and "DOUBLE" in (term.type or "DOUBLE"))
+    return {term.is_float32 for term in floats} == {True}
+
+
+def beside_floats(scope: Scope, terms: Sequence[Term]) -> list[Term]:
+    """Beside a float32 that prints as 4.7, that literal is the same number."""
+    if not are_float32(terms):
+        return list(terms)
+    return [scope.literal(as_float32(t.literal), t.is_bound) if t.literal else t for t in terms]
+
+
 def _fixedness(term: Term) -> int:
     """The greater goes on the right, and is fitted to the other."""
     return term.is_constant + bool(term.literal) + (bool(term.literal) and term.type in ("VARCHAR", "NULL"))
@@ -116,11 +130,14 @@ def _read_as_numbers(scope: Scope, term: Term, literals: Sequence[Literal], is_b
     return term
 
 
-def _as_number(scale: Scale, literal: Literal, is_bound: bool) -> Literal:
+def _as_number(scale: Scale, term: Term, literal: Literal, is_bound: bool) -> Literal:
     """As in SQL, `flag = true` suits a column of 0 and 1. For a parameter, it is a mistake."""
     if literal.type == "BOOLEAN" and scale.kind == "NUMBER" and not is_bound:
         return Literal("INTEGER", str(int(literal.text == "true")))
-    return literal
+    if not term.is_float32 or scale.step:
+        return literal
+    is_quoted = literal.type == "VARCHAR" and re.fullmatch(r"-?\d*\.\d+", literal.text)
+    return as_float32(Literal("DOUBLE", literal.text) if is_quoted else literal)
 
 
 def _always(sql: str, verdict: bool) -> str:

@@ -87,7 +87,7 @@ class Condition:
         if pa.types.is_null(field.type):
             return self._scope.literal(NULL)
         term = self._scope.input(_sql_type(field.type), COLUMN if _has_length(field.type) else SCALAR)
-        term.order = categories(field)
+        term.order, term.is_float32 = categories(field), set(_float_bits(field.type)) == {32}
         if pa.types.is_temporal(field.type):
             term.stored = (self._scope.input("BIGINT").sql, stored_scale(field.type))
         return term
@@ -115,6 +115,13 @@ def compile_condition(text: str, encoded_schema: str, parameters: Parameters) ->
 
 def _has_length(kind: pa.DataType) -> bool:
     return not pa.types.is_primitive(kind) and not pa.types.is_decimal(kind)
+
+
+def _float_bits(kind: pa.DataType) -> Iterator[int]:
+    if pa.types.is_floating(kind):
+        yield kind.bit_width
+    for number in range(kind.num_fields):
+        yield from _float_bits(kind.field(number).type)
 
 
 def _for_duckdb(kind: pa.DataType) -> pa.DataType:

@@ -94,6 +94,7 @@ PAIRWISE = {"damerau_levenshtein": 8} | dict.fromkeys(
 TEXT_MEASURES = frozenset(PAIRWISE) | _names("""
     len length strlen char_length character_length length_grapheme octet_length bit_length ascii ord unicode
     instr strpos position hamming mismatches jaccard strptime try_strptime json_array_length hash md5_number
+    md5_number_lower md5_number_upper get_bit bit_position
 """)
 SUMMARIES = _names(
     """sum avg product count median mad sem entropy skewness kurtosis kurtosis_pop stddev_pop stddev_samp
@@ -113,12 +114,13 @@ TEXT_PARTS = _names("""
     substring substring_grapheme overlay reverse split_part strip_accents nfc_normalize translate chr md5 sha1
     sha256 encode decode unhex from_hex unbin from_binary from_base64 url_decode regexp_extract typeof
     parse_filename parse_dirname parse_dirpath ->> json json_extract json_extract_string json_extract_path
-    json_extract_path_text json_value json_type
+    json_extract_path_text json_value json_type json_merge_patch
 """)
 EXPANDING = _names("""
     split str_split string_split string_to_array str_split_regex string_split_regex regexp_split_to_array
     regexp_extract_all regexp_escape parse_path hex to_hex bin to_binary to_base base64 to_base64 url_encode
     strftime to_json json_keys json_array json_object json_quote json_structure list_string_agg
+    array_to_json row_to_json
 """)
 CHOICES = _names("coalesce if nullif greatest least")
 LIST_PARTS = _of_lists("""
@@ -127,8 +129,8 @@ LIST_PARTS = _of_lists("""
 """) | _names("""
     list_min list_max list_first list_last list_any_value list_mode list_pack list_element array_pop_back
     array_pop_front array_push_back array_push_front
-    flatten row struct_pack struct_extract struct_insert element_at map map_keys map_values map_entries
-    map_extract map_extract_value map_from_entries map_concat
+    flatten grade_up array_cross_product row struct_pack struct_extract struct_insert
+    element_at map map_keys map_values map_entries map_extract map_extract_value map_from_entries map_concat
 """)
 MULTIPLYING = _names("replace regexp_replace concat_ws array_to_string list_select array_select")
 REPEATING = _names("repeat lpad rpad")
@@ -141,6 +143,11 @@ TEXTUAL = TEXT_TESTS | TEXT_MEASURES | TEXT_PARTS | EXPANDING | MULTIPLYING | RE
 """These take text as text, and never as a number or a time."""
 SCALARS = TESTS | NUMBERS | TIMES | TEXT_MEASURES | LIST_MEASURES
 ALLOWED = SCALARS | TEXTUAL | CHOICES | LIST_PARTS | RANGES | FILTERS | TRANSFORMS | AGGREGATING
+GATHERING = _names("row struct_pack list_value list_pack array_value")
+ORDERING = CHOICES | GATHERING | _names("list_min list_max") | _of_lists("sort reverse_sort grade_up")
+"""To these, the order of categories matters."""
+KEEPING = CHOICES | LIST_PARTS | _names("abs")
+"""These give their arguments' floats, with no arithmetic on them."""
 COPYING = _names("""
     fdiv fmod round_even roundbankers split_part days_in_month array_to_string array_pop_back array_pop_front
 """) | _of_lists("intersect")

@@ -52,6 +52,19 @@ def real(value: float) -> Literal:
     return Literal("DOUBLE", str(int(value)) if value.is_integer() else repr(value))
 
 
+def as_float32(literal: Literal) -> Literal:
+    """The float32 that prints as this literal, if there is one: 4.7, but not 4.7000001."""
+    if literal.type == "LIST":
+        return literal._replace(items=tuple(as_float32(item) for item in literal.items))
+    if not literal.type.startswith(("DECIMAL", "DOUBLE")):
+        return literal
+    with np.errstate(all="ignore"):
+        nearest = np.float32(float(literal.text))
+    # A whole number is meant as it is, though 2**30 prints as 1073741800.
+    is_printed = Decimal(np.format_float_scientific(nearest)) == Decimal(literal.text)
+    return real(float(nearest)) if is_printed and not float(nearest).is_integer() else literal
+
+
 def parameters(given: Any) -> Parameters:
     """A user's `params`, in a form that can be hashed."""
     if given is None:

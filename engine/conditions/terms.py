@@ -40,6 +40,8 @@ class Term:
     """For a column of times, its integers."""
     order: tuple[str, ...] | None = None
     """For ordered categories."""
+    is_float32: bool = False
+    """Whether its floats are stored as such, and unchanged. DuckDB gets them as float64."""
 
 
 class Scope:

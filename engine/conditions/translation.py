@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from engine.conditions import functions, syntax
-from engine.conditions.comparisons import among, compare, require_unrounded
+from engine.conditions.comparisons import among, are_float32, beside_floats, compare, require_unrounded
 from engine.conditions.database import ConditionError, quoted
 from engine.conditions.functions import EXPANSION, MOST_COMPUTED_LENGTH, NOTHING, SCALAR, Size
 from engine.conditions.literals import NULL, Literal, Parameters, is_number, real
@@ -135,11 +135,12 @@ class Translator:
         return replace(term, sql=sql, literal=None, stored=None)
 
     def _case(self, tests: Sequence[Term], results: Sequence[Term]) -> Term:
+        results = beside_floats(self._scope, results)
         require_unrounded(self._scope, results)
         checks = " ".join(f"WHEN {a.sql} THEN {b.sql}" for a, b in zip(tests, results[:-1], strict=True))
         size = sum((result.size for result in results), NOTHING)
         term = self._scope.combine(f"CASE {checks} ELSE {results[-1].sql} END", [*tests, *results], size=size)
-        return replace(term, order=_order_among(results))
+        return replace(term, order=_order_among(results), is_float32=are_float32(results))
 
     def _operator(self, kind: str, first: Term, *rest: Term) -> Term:
         scope = self._scope
@@ -171,7 +172,7 @@ class Translator:
                 sql = f"({first.sql})[{':'.join(ends)}]"
             case _:
                 raise ConditionError(f"a condition cannot hold {kind.lower()}")
-        return scope.combine(sql, [first, *rest], size=first.size)
+        return replace(scope.combine(sql, [first, *rest], size=first.size), is_float32=first.is_float32)
 
     def _cast(self, term: Term, target: str, is_tried: bool) -> Term:
         scope, literal = self._scope, term.literal
@@ -240,9 +241,13 @@ class Translator:
         return None
 
     def _applied(self, name: str, terms: list[Term], labels: Sequence[str]) -> Term:
-        scope, order = self._scope, _order_among(terms) if name in functions.CHOICES else None
-        if order is not None and name != "coalesce":
+        scope, order = self._scope, _order_among(terms) if name in functions.ORDERING else None
+        if order is not None and name not in functions.GATHERING | {"coalesce"}:
             raise ConditionError(f"{name} would not follow the order of the categories. Compare them instead")
+        if order and name in functions.GATHERING:
+            order = ()  # Lists and rows are compared as text, so only = and IN are left.
+        if name in functions.KEEPING or name in functions.TESTS:
+            terms = beside_floats(scope, terms)
         if name not in functions.TEXTUAL:
             require_unrounded(scope, terms)
         sizes = [term.size for term in terms]
@@ -263,7 +268,7 @@ class Translator:
         )
         sql = f"{name if name == 'coalesce' else quoted(name, chr(34))}({', '.join(given)})"
         term = scope.combine(sql, terms, "BOOLEAN" if name in functions.TESTS else None, size)
-        return replace(term, order=order)
+        return replace(term, order=order, is_float32=name in functions.KEEPING and are_float32(terms))
 
     def _like(self, name: str, term: Term, pattern: str, is_bound: bool) -> Term:
         """As a regular expression, which takes linear time where LIKE would try every way to match."""
@@ -282,6 +287,7 @@ class Translator:
         names = [each.get("column_names", [""])[0].lower() for each in given]
         kinds = (scope.type_of(Term(f"({items.sql})[1]")), "BIGINT")
         variables = [scope.input(kind, Size((_ITEM,))) for kind in kinds[: len(names)]]
+        variables[0].is_float32 = items.is_float32
         outer, work, scope.work = self._variables, scope.work, NOTHING
         self._variables = outer | dict(zip(names, variables, strict=False))
         count = items.size * (1 / _ITEM)
@@ -293,9 +299,9 @@ class Translator:
         self._variables, work, scope.work = outer, scope.work, work
         scope.spend((work + body.size) * count)
         sql = f"{name}({items.sql}, lambda {', '.join(each.sql for each in variables)}: {body.sql})"
-        return scope.combine(
-            sql, [items, body], size=items.size if name in functions.FILTERS else body.size * count
-        )
+        if name in functions.FILTERS:
+            return replace(scope.combine(sql, [items, body], size=items.size), is_float32=items.is_float32)
+        return replace(scope.combine(sql, [items, body], size=body.size * count), is_float32=body.is_float32)
 
 
 def _order_among(terms: Sequence[Term]) -> tuple[str, ...] | None:

@@ -55,7 +55,9 @@ def test_categories_keep_their_order(writable, library):
             assert passing(index, "a >= 'mid'") == [0, 3, 4]
             assert passing(index, "coalesce(a, 'low') between 'low' and 'mid'") == [1, 2, 3]
             index.compact()
-        for where in ("a > 'top'", "greatest(a, 'mid') = 'high'"):
+        assert passing(index, "(a, id) = ('mid', 3)") == [3]
+        by_text = ("greatest(a, 'mid') = 'high'", "(a, id) >= ('mid', 0)", "list_max([a, 'mid']) = 'high'")
+        for where in ("a > 'top'", *by_text):
             with pytest.raises(engine.InvalidInputError, match="categories"):
                 passing(index, where)
 
