@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import TypeVar
 
 from engine.arguments import whole_number
@@ -43,16 +44,17 @@ def _submit(work: Callable[..., R], *arguments: object) -> Future[R]:
 
 def share_out(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
     """Do the work for every item, on this thread and others. The first failure stops the rest."""
-    remaining, failed = deque(items), threading.Event()
+    # The pool holds `take_turns` a little longer than this call, so it must not hold `work` and its files.
+    remaining, failed = deque(partial(work, item) for item in items), threading.Event()
 
     def take_turns() -> None:
         try:
             while not failed.is_set():
                 try:
-                    item = remaining.popleft()
+                    turn = remaining.popleft()
                 except IndexError:
                     return
-                work(item)
+                turn()
         except BaseException:
             failed.set()
             raise

@@ -22,6 +22,7 @@ from engine.kernels.outside import load_in_order, replace_atomically
 from engine.kernels.scalars import quotient
 from engine.kernels.spans import Bytes, Longs, aligned_zeros, copy, part
 from engine.kernels.structs import Struct
+from engine.system.process import memory_limit
 
 # As powers of two. A node serves most queries, a sketch many, and a row few.
 WORTH_OF_NODES, WORTH_OF_SKETCHES, WORTH_OF_ROWS = 3, 2, 0
@@ -31,7 +32,8 @@ _WAYS = 16
 _WAYS_PER_PASSING_WAY = 8
 # More than a file has pages; and odd, so that files start in different sets.
 _TAGS_PER_FILE = 0x19_E377_9B97
-_NO_TAG, _NEVER_USED = -1, -(1 << 50)
+# An unused frame is all zeros, and so takes no memory: no page has that tag, and none was used so long ago.
+_FIRST_TICK = 1 << 48
 
 
 class Frames(Struct):
@@ -53,7 +55,7 @@ class Cache:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._frames, self._block_size, self._files = Frames(), 0, itertools.count()
+        self._frames, self._block_size, self._files = Frames(), 0, itertools.count(1)
 
     def require_room(self, block_size: int) -> None:
         if self.size < block_size:
@@ -65,7 +67,8 @@ class Cache:
         """The frames that a new file is to use, and its first tag."""
         self.require_room(block_size)
         if block_size != self._block_size:  # the first file, or the index has been replaced
-            self._frames, self._block_size = _new_frames(self.size // block_size, block_size), block_size
+            count = min(self.size, memory_limit() // 2) // block_size
+            self._frames, self._block_size = _new_frames(count, block_size), block_size
         return self._frames, next(self._files) * _TAGS_PER_FILE
 
 
@@ -76,24 +79,23 @@ def _new_frames(count: int, block_size: int) -> Frames:
         sets=sets,
         ways=count // sets,
         content=aligned_zeros(count * block_size, np.uint8),
-        tags=np.full(count, _NO_TAG),
+        tags=np.zeros(count, np.int64),
         versions=np.zeros(count, np.int64),
-        stamps=np.full(count, _NEVER_USED),
-        clock=np.zeros(1, np.int64),
+        stamps=np.zeros(count, np.int64),
+        clock=np.full(1, _FIRST_TICK, np.int64),
     )
 
 
 def drop_pages(frames: Frames, first_tag: int, pages: int) -> None:
     tags = frames.array("tags")
     dropped = (tags >= first_tag) & (tags < first_tag + pages)
-    tags[dropped], frames.array("stamps")[dropped] = _NO_TAG, _NEVER_USED
+    tags[dropped] = frames.array("stamps")[dropped] = 0
 
 
 @inline
 def advance_clock(frames: Frames) -> None:
     """A query begins. Threads may lose each other's ticks."""
-    if frames.sets:
-        frames.clock[0] += 1
+    frames.clock[0] += 1
 
 
 @inline

@@ -69,6 +69,19 @@ def count_word(tally: Tally, column: int, word: int, bits: int) -> None:
 
 
 @inline
+def count_word_in_order(tally: Tally, column: int, word: int, bits: int) -> None:
+    """The same for a scan in file order, which seldom meets a new word, so that a branch is cheaper."""
+    before = tally.words[word]
+    if not before:
+        count_word(tally, column, word, bits)
+        return
+    added, counters = count_ones(bits & ~before), tally.counters
+    tally.words[word] = before | bits
+    tally.pages += added
+    counters[column] += added
+
+
+@inline
 def count_pages(tally: Tally, column: int, first: int, last: int) -> None:
     for word in range(first >> 6, (last >> 6) + 1):
         count_word(tally, column, word, bits_in_word(word, first, last))

@@ -1,6 +1,6 @@
 """Handing pages to compiled code.
 
-1. Every byte of a file that is used has come from `read` or `read_page`.
+1. Every byte of a file that is used has come from a function here.
 2. Those count each page once for a tally, and check it against its checksum whenever it is fetched:
    from the map, the first time that the open file meets it; with a bounded cache, at every miss.
 3. A span is valid until its cursor reads again.
@@ -114,6 +114,14 @@ def read_page(file: PageFile, tally: Tally, cursor: Cursor, page: int) -> Bytes:
     if not has_page(file.checked, page):
         return _gather(file, tally, cursor, page, page)
     count_word(tally, cursor.column, page >> 6, 1 << (page & 63))
+    return part(file.mapped, page * file.block_size, file.block_size)
+
+
+@inline
+def reread_page(file: PageFile, tally: Tally, cursor: Cursor, page: int) -> Bytes:
+    """One that this tally has counted already."""
+    if not has_page(file.checked, page):
+        return _gather(file, tally, cursor, page, page)
     return part(file.mapped, page * file.block_size, file.block_size)
 
 

@@ -133,7 +133,8 @@ class Plan:
         except StoppedError:
             pass
         else:
-            pool.idle.append(search)
+            if pool.are_kept:
+                pool.idle.append(search)
             return
         raise_signalled(search.scanner.refiner.measurer.watch)
         raise StoppedError
@@ -203,7 +204,7 @@ class Batch:
     def __init__(self, plan: Plan, queries: np.ndarray, threads: int | None) -> None:
         self._plan, self._queries, count = plan, queries, len(queries)
         self._threads, self._pool, self._tasks = thread_count(threads), plan.alone, plan.tasks
-        self.counters = np.zeros((count, COUNTERS), np.int64)
+        self.counters = np.empty((count, COUNTERS), np.int64)
         self.shared_pages = self._stop = NOTHING
         together = min(count, plan.together.members)
         if together >= plan.least_screened or (plan.sweeps and count > 1):

@@ -45,6 +45,7 @@ class _Gathering:
             room = min(max(room, len(counters) * self._room_per_query, _LEAST_ROOM), self._most_hits)
             most = self._most_hits if self._is_estimated else min(self._most_hits, _HITS_BEFORE_ESTIMATING)
             call.assign(found=_found(room, most))
+            counters[:, CACHE_MISSES] = 0  # a try that is given up leaves some as they were
             try:
                 batch.run(at, call)
                 room = call.found.count if call.found.count > room else 0

@@ -109,7 +109,8 @@ def steps_for(
     ordered = _with_page_limits([part for part in parts if part.rows], request.max_pages - set_aside)
     may_share = request.strategy == AUTO and not request.has_budget
     is_plain = request.goal == NEAREST and not request.has_budget and request.after[0] == -math.inf
-    steps, spent, shared_words = [], 0, 0
+    steps: list[Step] = []
+    spent = shared_words = 0
     for number, ((segment, mask, rows), limit) in enumerate(ordered):
         route, least_screened, sketch = BY_TREE, NEVER, segment.header.shape.sketch
         # Listed rows are read in file order, which is only right if the budget covers them all.
@@ -143,6 +144,8 @@ def steps_for(
         )
         if request.has_budget:
             task.defers, task.pages_to_a_run = sketch == PRINCIPAL, _pages_to_a_run(segment)
+        if segment.pages.is_cached and not any(step.task.ticks for step in steps):
+            task.ticks = True
         steps.append(Step(segment, task, least_screened, keeps_upper_bounds))
         spent, shared_words = limit * request.has_budget, shared_words + bitmap_words(segment.regions.end)
     return steps

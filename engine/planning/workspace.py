@@ -49,6 +49,9 @@ class Workspaces:
     def __init__(self, segments: Sequence[Segment], is_for_sweeps: bool, candidates: int) -> None:
         self.idle: list[Search] = []
         self._segments, self._shapes = segments, [segment.header.shape for segment in segments]
+        self._is_cached = any(segment.pages.is_cached for segment in segments)
+        self.are_kept = not (self._is_cached and is_for_sweeps)
+        """A sweep's may take megabytes, which a handle with a bounded cache gives back."""
         self._pages = max(segment.regions.end for segment in segments)
         self._probe_words = max(probe_words(shape.coarse_bytes) for shape in self._shapes)
         # An odd number of cache lines, so that members do not collide.
@@ -68,8 +71,7 @@ class Workspaces:
         self.members = max(1, min(MOST_MEMBERS, _MEMBERS_BYTES // each)) if is_for_sweeps else 1
 
     def _cursor(self, column: int, worth: int, longest_read: int = 0) -> Cursor:
-        is_cached = any(segment.pages.is_cached for segment in self._segments)
-        return new_cursor(column, worth, longest_read, self._segments[0].header.block_size, is_cached)
+        return new_cursor(column, worth, longest_read, self._segments[0].header.block_size, self._is_cached)
 
     def _queries(self) -> tuple[np.ndarray, dict[tuple[str, ...], np.ndarray]]:
         """The members, each with its share of an array for every span; and those arrays."""

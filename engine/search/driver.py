@@ -213,7 +213,7 @@ def search_segment(
             query.nearest.ids = part(ids, number * width, width)
             _load_values(task, query, part(rows, number * row_bytes, row_bytes), row_type)
             _begin(task, call, query)
-            if task.is_first and not waiting:
+            if task.ticks and not waiting:
                 advance_clock(task.segment.file.frames)
             if _go_alone(task, search, waiting):
                 _finish(task, search, query, shared_pages)

@@ -10,8 +10,8 @@ from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, quot
 from engine.kernels.spans import Bytes, Doubles, Longs, as_longs, part
 from engine.kernels.structs import Struct
 from engine.pager.ahead import CACHE_LINE
-from engine.pager.counter import LEAF_ROWS, Tally
-from engine.pager.reading import read_page
+from engine.pager.counter import LEAF_ROWS, Tally, has_page
+from engine.pager.reading import read_page, reread_page
 from engine.pager.state import Cursor
 from engine.search.admission import allowed_between, allowed_bits, window_bits
 from engine.search.allowance import can_afford
@@ -58,17 +58,18 @@ def _holds(page: OpenPage, query: Query, position: int) -> bool:
 
 @inline
 def _open_leaf(task: Task, measurer: Measurer, query: Query, position: int, rows_end: int) -> bool:
-    segment, leaf = task.segment, measurer.leaf
-    page, tally = (
-        leaf_page(segment, position),
-        measurer.shared_leaves if task.route == SCREENED else query.tally,
-    )
+    segment, leaf, page = task.segment, measurer.leaf, leaf_page(task.segment, position)
+    leaf.start, leaf.query = (page - segment.regions.leaves) * segment.regions.page_size, query.number
+    leaf.end = lesser(leaf.start + segment.regions.page_size, rows_end)
+    tally = measurer.shared_leaves if task.route == SCREENED else query.tally
+    if task.route == SCREENED and has_page(tally.words, page):
+        leaf.content = reread_page(segment.file, tally, leaf.cursor, page)
+        return True
     if not can_afford(query.allowance, query.tally, page, page, 0):
+        leaf.end = 0
         return False
     pages_before = tally.pages
-    leaf.content, leaf.query = read_page(segment.file, tally, leaf.cursor, page), query.number
-    leaf.start = (page - segment.regions.leaves) * segment.regions.page_size
-    leaf.end = lesser(leaf.start + segment.regions.page_size, rows_end)
+    leaf.content = read_page(segment.file, tally, leaf.cursor, page)
     tally.counters[LEAF_ROWS] += (tally.pages - pages_before) * (leaf.end - leaf.start)
     return True
 
@@ -109,6 +110,8 @@ def _distance_to(task: Task, measurer: Measurer, query: Query, position: int, ro
 @inline
 def _note_distances(task: Task, measurer: Measurer, count: int) -> None:
     each = _WORK_PER_DISTANCE + _WORK_PER_COLUMN * task.segment.model.shape.columns
+    if task.segment.file.frames.sets:  # a row may cost a copy of its whole leaf
+        each += _WORK_PER_COLUMN * task.segment.file.block_size
     note_work(measurer.watch, task.segment.file, count * each)
 
 

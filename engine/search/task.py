@@ -52,6 +52,8 @@ class Task(Struct):
     # Where it stands among a plan's tasks.
     is_first: int
     is_last: int
+    ticks: int
+    """Whether it is the first whose pages go through a bounded cache, and so advances its clock."""
     filter_pages: int
     first_shared_word: int
     """Where this segment's pages start in the bitmap of a call whose queries share their reads."""

@@ -1,6 +1,7 @@
 """The bounded cache."""
 
 import multiprocessing
+import os
 import pickle
 import shutil
 import subprocess
@@ -35,7 +36,7 @@ def test_every_kind_of_query_is_exact(audit, blocks):
         assert_array_equal(*counts)
 
 
-@pytest.mark.parametrize("cache", [4096, "200kB", "1GB"])
+@pytest.mark.parametrize("cache", [4096, "200kB", "1TB"])
 def test_rows_keys_and_attributes_come_back_the_same(build, rng, cache):
     plain, rows, ids = labelled(build, rng)
     with engine.open(plain.path, cache=cache) as index:
@@ -72,6 +73,16 @@ def test_misses_fall_as_the_cache_grows(build, rng):
             misses.append(io.cache_misses.sum() / io.pages.sum())
     assert misses == sorted(misses, reverse=True)
     assert misses[0] > 0.9 and misses[-1] < 0.05
+
+
+@pytest.mark.parametrize("options", [{}, {"max_pages": 200}])
+def test_it_follows_queries_that_move_on(build, rng, options):
+    rows = rng.normal(size=(100_000, 4))
+    with engine.open(build(rows).path, writable=True, cache="1MB") as index:
+        index.add(rows[:3] + 1)
+        index.search(rows[:1000], **options)
+        misses = [index.search(rows[-3:], **options).io.cache_misses.sum() for _ in range(8)]
+    assert misses[0] > 20 and misses[-1] == 0
 
 
 def test_sketches_outlast_a_sweep_of_the_leaves(build, rng):
@@ -187,6 +198,12 @@ def test_the_file_does_not_become_resident(build, rng):
         for cache in (4 << 20, 0)
     )
     assert bounded < unbounded / 3
+
+
+def test_a_system_that_does_not_tell_what_it_caches(tmp_path, monkeypatch):
+    (tmp_path / "file").write_bytes(b"x")
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    assert maps.count_uncached(tmp_path / "file", [0]) == 0
 
 
 @pytest.mark.parametrize("cache", [None, "1MB"])

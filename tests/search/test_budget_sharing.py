@@ -110,3 +110,11 @@ def test_a_budget_is_not_left_unspent_when_coarse_bounds_tell_nothing(tmp_path, 
     truth = index.search(queries)
     found = index.search(queries, max_pages=int(truth.io.pages.max()) * 3 // 2)
     assert (found.ids == truth.ids).all() and found.exact.all()
+
+
+@pytest.mark.parametrize("stride", [1, 37])
+def test_the_least_budget_reaches_a_row(audit, stride):
+    allowed = audit.ids[::stride]
+    _, least = audit.index._querier().least_pages(5, None, allowed)
+    result = audit.index.search(audit.rows[::41], 5, allow=allowed, max_pages=least)
+    assert result.counts.min() > 0 and result.io.pages.max() <= least

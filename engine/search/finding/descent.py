@@ -130,7 +130,6 @@ def descend(task: Task, descent: Descent, scanner: Scanner, seeds: Seeds, member
         if not fits_budget(task, descent.budget, scanner, member, link, 0):
             return True
     while link >= 0 or size:
-        is_diving = False
         if link >= 0:
             at = ever_opened if uses_heap else size
             _open(task, descent, query, link, at)
@@ -149,9 +148,8 @@ def descend(task: Task, descent: Descent, scanner: Scanner, seeds: Seeds, member
             continue
         keys = load(node, _KEYS)
         slot = least_lane(only(keys, left, splat(math.inf)))
-        if is_diving:
-            sink(heap, size, 0, ranked(lane(keys, slot), at))
-        elif uses_heap and lane(keys, slot) > rank_of(heap[0]):
+        is_diving = uses_heap and rank_of(heap[0]) < 0
+        if uses_heap and not is_diving and lane(keys, slot) > rank_of(heap[0]):
             # A node waits in the heap under the key of the last entry taken from it.
             sink(heap, size, 0, ranked(lane(keys, slot), at))
             continue
@@ -161,6 +159,8 @@ def descend(task: Task, descent: Descent, scanner: Scanner, seeds: Seeds, member
         start, end = entry[START], entry[END]
         if not overlaps(query.window, start, end) or not allowed_between(task.filter, start, end):
             continue
+        if is_diving:  # only now, or an entry with no allowed row would end the dive
+            sink(heap, size, 0, ranked(lane(keys, slot), at))
         if has_budget and not fits_budget(
             task, descent.budget, scanner, member, entry[LINK], entry[FIRST_RUN]
         ):

@@ -8,7 +8,7 @@ from engine.kernels.spans import Bytes, Floats, Ints, Longs, as_ints, part, pref
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import TILE_ROWS, WORDS_AHEAD, survivors_of_four, survivors_of_one
 from engine.pager.ahead import CACHE_LINE
-from engine.pager.counter import SKETCH_PAGES, bits_in_word, count_word
+from engine.pager.counter import SKETCH_PAGES, bits_in_word, count_word_in_order
 from engine.pager.state import Cursor
 from engine.search.admission import allowed_bits, window_bits
 from engine.search.finding.survivors import SURVIVORS_AT_ONCE, Refiner, note_survivors, refine_survivors
@@ -149,7 +149,7 @@ def share_scan(queries: Queries, members: Ints, first_page: int, last_page: int,
         bits = bits_in_word(word, first_page, last_page)
         for index in range(len(members)):
             tally = queries[members[index]].tally
-            count_word(tally, SKETCH_PAGES, word, bits)
+            count_word_in_order(tally, SKETCH_PAGES, word, bits)
             tally.counters[RUN_ROWS] += rows
         rows = 0
 
