@@ -15,6 +15,7 @@ from engine.conditions.scales import Scale, scale_of
 from engine.conditions.terms import Scope, Term
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_MOMENTS = ("DATE", "TIMESTAMP", "TIMESTAMPTZ", "TIMESTAMP WITH TIME ZONE")
 # Looking through so many values is quicker than hashing them.
 _SHORT_LIST = 16
 # A float64 tells apart all numbers of so many digits.
@@ -25,6 +26,8 @@ def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
     """`operator` is =, <, <=, >, >= or IS NOT DISTINCT FROM."""
     if operator in _MIRRORED and (left.order is not None or right.order is not None):
         left, right = _ranks(scope, left, right)
+    if operator not in _MIRRORED:
+        left, right = _read_as_time(scope, left, right), _read_as_time(scope, right, left)
     if _fixedness(left) > _fixedness(right):
         left, right, operator = right, left, _MIRRORED.get(operator, operator)
     if right.literal and (operator not in _MIRRORED or scope.type_of(left) == "JSON"):
@@ -52,6 +55,8 @@ def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
 
 def among(scope: Scope, term: Term, literals: Sequence[Literal], is_bound: bool) -> Term:
     """`term IN (literals)`."""
+    if literals:
+        term = _read_as_time(scope, term, scope.literal(literals[0], is_bound))
     term = _read_as_numbers(scope, term, literals, is_bound)
     sql, scale = _measured(scope, term)
     if scale:
@@ -127,6 +132,13 @@ def _read_as_numbers(scope: Scope, term: Term, literals: Sequence[Literal], is_b
     numbers = (is_number(each) and len(each.text) <= _FLOAT_DIGITS for each in literals)
     if literals and not is_bound and all(numbers) and scope.type_of(term) in ("VARCHAR", "JSON"):
         return scope.combine(f"{term.sql}::DOUBLE", [term], "DOUBLE")
+    return term
+
+
+def _read_as_time(scope: Scope, term: Term, other: Term) -> Term:
+    """Beside a date, SQL would drop the time of day from text."""
+    if not term.literal and scope.type_of(term) == "VARCHAR" and scope.type_of(other) in _MOMENTS:
+        return scope.combine(f"{term.sql}::TIMESTAMPTZ", [term])
     return term
 
 

@@ -64,7 +64,6 @@ TESTS = (
     | _names("&& @> <@ isnan isinf isfinite signbit map_contains map_contains_entry map_contains_value")
 )
 ARITHMETIC = _names("+ - * / abs @ add subtract multiply")
-"""These give NaN for NaN, so only their last result has to be checked."""
 DIVISIONS = _names("/ // % divide mod fdiv fmod")
 DOMAINS = (
     dict.fromkeys(_names("ln log log2 log10"), "{} > 0")
@@ -73,6 +72,8 @@ DOMAINS = (
     | {"sqrt": "{} >= 0"}
 )
 """Outside them, one release of DuckDB gives NaN and another an error."""
+PASSING_NAN = ARITHMETIC.union(DOMAINS) | _names("radians degrees exp cbrt atan sinh cosh tanh floor ceil")
+"""These give NaN or null for NaN, so only their last result has to be checked."""
 NUMBERS = ARITHMETIC.union(DIVISIONS, DOMAINS) | _names("""
     ** ^ & | ~ << >> xor bit_count !__postfix factorial pow power exp cbrt sign ceil ceiling floor trunc round
     round_even roundbankers even gcd lcm greatest_common_divisor least_common_multiple gamma lgamma pi degrees

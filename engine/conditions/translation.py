@@ -116,7 +116,9 @@ class Translator:
             raise ConditionError("it is nested too deeply")
         if keep_nan or term.literal or scope.type_of(term) not in ("FLOAT", "DOUBLE"):
             return term
-        return self._only_if("NOT isnan({})", term)
+        return self._only_if(
+            "NOT isnan({})", replace(term, is_float32=term.is_float32 or term.type == "FLOAT")
+        )
 
     def _named(self, name: str, *fields: str) -> Term:
         term = self._variables.get(name.lower()) or self._column(name)
@@ -189,6 +191,8 @@ class Translator:
                 return scope.literal(Literal(kind, literal.text), term.is_bound)
             if kind == "BOOLEAN" and literal.text in ("t", "f"):  # DuckDB 1's true and false
                 return scope.literal(Literal(kind, str(literal.text == "t").lower()), term.is_bound)
+        if term.is_float32 and kind == "VARCHAR" and scope.type_of(term) == "DOUBLE":
+            term = self._cast(term, "FLOAT", is_tried)  # which prints with its own digits
         size = SCALAR if scale or kind == "BOOLEAN" else term.size * (1 if kind == term.type else EXPANSION)
         return scope.combine(f"{'TRY_' * is_tried}CAST({term.sql} AS {target})", [term], kind, size)
 
@@ -205,7 +209,7 @@ class Translator:
         self._copying += name in functions.COPYING
         if self._copying > _MOST_NESTED_COPYING:
             raise ConditionError("it is nested too deeply")
-        terms = [self._term(node, keep_nan=name in functions.ARITHMETIC) for node in nodes]
+        terms = [self._term(node, keep_nan=name in functions.PASSING_NAN) for node in nodes]
         self._copying -= name in functions.COPYING
         labels = [node["alias"] for node in nodes]
         if name in ("struct_pack", "struct_insert"):  # A column gives its name to its field.
@@ -232,7 +236,7 @@ class Translator:
             case "if", [test, *results] if len(results) == 2:
                 return self._case([test], results)
             case _, [term, Term(literal=Literal("VARCHAR", pattern))] if (
-                name in functions.PATTERNS and pattern.count("%") > 2
+                name in functions.PATTERNS and pattern.count("%") > 2 and " COLLATE " not in term.sql
             ):
                 return self._like(name, term, pattern, terms[1].is_bound)
             case _ if NULL in literals and (name in functions.TIMES or name in functions.NUMBERS):
@@ -268,10 +272,14 @@ class Translator:
         )
         sql = f"{name if name == 'coalesce' else quoted(name, chr(34))}({', '.join(given)})"
         term = scope.combine(sql, terms, "BOOLEAN" if name in functions.TESTS else None, size)
-        return replace(term, order=order, is_float32=name in functions.KEEPING and are_float32(terms))
+        keeps_floats = name in functions.KEEPING or (name, len(terms)) == ("-", 1)
+        return replace(term, order=order, is_float32=keeps_floats and are_float32(terms))
 
     def _like(self, name: str, term: Term, pattern: str, is_bound: bool) -> Term:
-        """As a regular expression, which takes linear time where LIKE would try every way to match."""
+        """As a regular expression, which takes linear time where LIKE would try every way to match.
+
+        It knows no collation.
+        """
         if name.endswith("*"):
             term, pattern = self._applied("lower", [term], [""]), pattern.lower()
         regex = "".join({"%": ".*", "_": "."}.get(c) or f"\\x{{{ord(c):x}}}" for c in pattern)
