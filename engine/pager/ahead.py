@@ -74,8 +74,10 @@ def announce(file: PageFile, first: int, last: int) -> None:
 @inline
 def prefetch_bytes(file: PageFile, offset: int, size: int) -> None:
     """Start moving bytes that are in memory into the CPU's cache."""
-    for line in range(offset & -CACHE_LINE, offset + size, CACHE_LINE):
+    # As many steps wherever the bytes start, so that the CPU can foresee the loop's end.
+    for line in range(offset, offset + size - 1, CACHE_LINE):
         prefetch(file.mapped, line)
+    prefetch(file.mapped, offset + size - 1)
 
 
 @kernel
