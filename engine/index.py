@@ -267,9 +267,6 @@ class Index:
         for pages in (*(part.segment.pages for part in snapshot.stored), *snapshot.column_pages):
             pages.evict()
 
-    def _source(self, vectors: Any, **options: Any) -> Source:
-        return open_additions(self.snapshot, vectors, self._memory, **options)
-
     def add(
         self,
         vectors: Any,
@@ -284,9 +281,8 @@ class Index:
 
         The arguments are those of `engine.build`. A table is read with the build's columns by default.
         """
-        return self.put(
-            self._source(vectors, ids=ids, keys=keys, attributes=attributes, columns=columns, missing=missing)
-        )
+        source = open_additions(self.snapshot, vectors, self._memory, ids, keys, attributes, columns, missing)
+        return self.put(source)
 
     def upsert(
         self,
@@ -299,9 +295,7 @@ class Index:
         missing: str = "error",
     ) -> np.ndarray:
         """Add or replace rows by id or key, and return their ids. Attributes that are not given are kept."""
-        source = self._source(
-            vectors, ids=ids, keys=keys, attributes=attributes, columns=columns, missing=missing
-        )
+        source = open_additions(self.snapshot, vectors, self._memory, ids, keys, attributes, columns, missing)
         return self.put(source, replace=True)
 
     def put(self, source: Source, replace: bool = False) -> np.ndarray:

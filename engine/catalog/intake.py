@@ -33,19 +33,34 @@ def open_rows(vectors: Any, memory: int, **options: Any) -> Source:
 
 
 def open_additions(
-    snapshot: Snapshot, vectors: Any, memory: int, exact: bool = True, **options: Any
+    snapshot: Snapshot,
+    vectors: Any,
+    memory: int,
+    ids: Any,
+    keys: Any,
+    attributes: Any,
+    columns: Any,
+    missing: str,
+    exact: bool = True,
+    **text: Any,
 ) -> Source:
-    """An input that is read as the build's was."""
+    """An input that is read as the build's was. Passing all by `**` would slow a small add by a twentieth."""
     settings = snapshot.settings
-    return open_rows(
+    return open_source(
         vectors,
-        memory,
         dtype=settings.dtype,
         exact=exact,
+        columns=columns,
+        ids=ids,
+        keys=keys,
+        attributes=attributes,
+        missing=missing,
+        layout=snapshot.layout_for_adding,
         dimensions=settings.dimensions,
         metric=settings.metric,
-        layout=snapshot.layout_for_adding,
-        **options,
+        most_rows=MAX_POSITIONS,
+        chunk_bytes=chunk_bytes_for(memory),
+        **text,
     )
 
 

@@ -18,7 +18,7 @@ def chunk_bytes_for(memory: int) -> int:
     return min(memory // 16, CHUNK_BYTES)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """Consecutive rows of an input, checked.
 

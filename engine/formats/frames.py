@@ -10,8 +10,10 @@ from engine.errors import InvalidInputError
 from engine.formats.arrow import ARRAYS, REFUSALS, arrow_column, is_vector, plain, sequence
 from engine.formats.parts import Batches, LazyArray, Table, Wanted
 
-# A column's size is judged from this many runs of this many rows, spread evenly over it.
+# A column's size is judged from up to this many runs of this many rows, spread evenly over it.
 _SAMPLE = 16
+# Runs lie at least this far apart, since each takes as long to judge as some hundreds of rows take to read.
+_LEAST_STRIDE = 512
 
 
 class Column:
@@ -33,7 +35,7 @@ class Column:
             return values.type
         if isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind != "O":
             return arrow_column(np.empty((0, *values.shape[1:]), dtype), self._name).type
-        if len(values) > _SAMPLE and not isinstance(values, LazyArray):
+        if len(values) > 2 * _LEAST_STRIDE and not isinstance(values, LazyArray):
             kind = pa.infer_type(values, from_pandas=True)
             if kind == pa.string() or is_vector(kind):
                 return kind
@@ -54,10 +56,12 @@ class Column:
         kind, values = self.type, self._values
         if len(values) < 2 or pa.types.is_primitive(kind):
             return 8
+        if pa.types.is_fixed_size_list(kind) and is_vector(kind):
+            return int(8 * max(1, kind.list_size))
         if isinstance(values, LazyArray):
             return max(8, values.dtype.itemsize) * int(np.prod(values.shape[1:]))
         sizes = []
-        for start in range(0, len(values), max(_SAMPLE, len(values) // _SAMPLE)):
+        for start in range(0, len(values), max(_LEAST_STRIDE, len(values) // _SAMPLE)):
             run = self[start : start + _SAMPLE]
             size = (
                 8 * len(getattr(run, "storage", run).flatten()) if is_vector(run.type) else plain(run).nbytes

@@ -286,13 +286,14 @@ def open_source(
     rows = _plain_rows(data, dimensions) if columns is None and missing == "error" else None
     if (
         rows is not None
+        and rows.dtype in STORED
         and rows.nbytes <= chunk_bytes >> 3
         and (keys is attributes is None or len(rows) <= _FEW_ROWS)
-        and (target is None or rows.dtype == target)
         and not (labels and any(names_columns(role, value, False) for role, value in labels.items()))
         and surely_usable(rows)
     ):
-        return _one_chunk(rows, labels)
+        is_ready = target is None or rows.dtype == target
+        return _one_chunk(rows if is_ready else convert(rows, np.dtype(target), exact, ROW), labels)
     opened = open_input(data, file_options("train", dimensions, layout, text))
     if (opened.rows or 0) > most_rows:
         raise InvalidInputError(
@@ -332,10 +333,12 @@ def read_queries(
     """
     if type(data) is list and data:
         data = small_numbers(data)
-    if (rows := _plain_rows(data, dimensions)) is not None:
+    rows = _plain_rows(data, dimensions)
+    if rows is not None and (rows.dtype in STORED or rows.dtype.kind == "i"):
         is_ready = rows.dtype in QUERY_TYPES
         _require_room(len(rows), dimensions, 0 if is_ready else FLOAT64.itemsize)
-        rows = rows if is_ready else rows.astype(FLOAT64)
+        if not is_ready:
+            rows = rows.astype(FLOAT64) if rows.dtype in STORED else convert(rows, FLOAT64, True, ROW)
         if surely_usable(rows):
             return rows
     source = open_queries(data, dimensions=dimensions, layout=layout, metric=metric)
@@ -368,7 +371,7 @@ def file_options(
 
 def _plain_rows(data: Any, dimensions: int | None) -> Array | None:
     """An array that needs no `Reader`, which would take longer than a small call's real work."""
-    if type(data) is not np.ndarray or data.dtype not in STORED:
+    if type(data) is not np.ndarray:
         return None
     rows, flags = data[None] if data.ndim == 1 and dimensions else data, data.flags
     fits = rows.ndim == 2 and 0 < rows.shape[1] == (dimensions or rows.shape[1]) <= MAX_DIMENSIONS
