@@ -57,11 +57,8 @@ def sequence(values: Any, name: str) -> Any:
         raise InvalidInputError(f'Cannot read {name} from a dict. Give a list, as to_dict("list") does.')
     values = from_tensor(values)
     if hasattr(values, "isna"):  # from pandas, whose own types NumPy would spoil
-        return (
-            values.to_numpy()
-            if isinstance(getattr(values, "dtype", FLOAT64), np.dtype)
-            else _converted(values, name)
-        )
+        is_numpy = isinstance(getattr(values, "dtype", FLOAT64), np.dtype)
+        return values.to_numpy() if is_numpy else _converted(values, name)
     if hasattr(values, "__arrow_c_stream__"):
         return pa.chunked_array(values)
     if hasattr(values, "shape"):

@@ -52,9 +52,8 @@ def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
     """The shape, whether values are in Fortran's order, and their type."""
     npy: Any = np.lib.format
     major, _ = npy.read_magic(stream)
-    shape, by_columns, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(
-        stream
-    )
+    read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    shape, by_columns, dtype = read_header(stream)
     if major == 3 and dtype.names:  # It differs from version 2 only in that names are UTF-8.
         dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
     return shape, by_columns, dtype
@@ -141,9 +140,8 @@ def open_safetensors(path: str) -> dict[str, LazyArray]:
                 raise InvalidInputError(f"{path}: {name!r} is {entry['dtype']}. Save it as float32.")
             start, stop = (8 + length + offset for offset in entry["data_offsets"])
             tensor = _mapped(path, _TENSOR_TYPES[entry["dtype"]], start, tuple(entry["shape"]))
-            if start + math.prod(tensor.shape) * tensor.dtype.itemsize != stop or stop > os.path.getsize(
-                path
-            ):
+            size = math.prod(tensor.shape) * tensor.dtype.itemsize
+            if start + size != stop or stop > os.path.getsize(path):
                 raise ValueError(f"it does not hold all of {name!r}")
             if entry["dtype"] == "BF16":
                 tensor = replace(tensor, dtype=np.dtype(np.float32), read=partial(_read_bfloat16, tensor))
@@ -160,17 +158,11 @@ def open_npz(path: str) -> dict[str, LazyArray]:
     """The arrays. A boolean `<name>_missing` masks `<name>`, as in an export."""
     with reading(path, ".npz", zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy"): _Member(path, archive, name) for name in archive.namelist()}
-    arrays = {name: LazyArray(member.shape, member.dtype, member.read) for name, member in members.items()}
-    for name, member in members.items():
+    for name, member in list(members.items()):
         mask = members.get(f"{name}_missing")
-        if mask and name in arrays and mask.dtype == bool and mask.shape == member.shape:
-            arrays[name] = replace(arrays[name], read=partial(_read_masked, member, mask))
-            del arrays[f"{name}_missing"]
-    return arrays
-
-
-def _read_masked(values: "_Member", mask: "_Member", rows: slice) -> Array:
-    return np.ma.MaskedArray(values.read(rows), mask.read(rows))
+        if mask and name in members and mask.dtype == bool and mask.shape == member.shape:
+            member.mask = members.pop(f"{name}_missing")
+    return {name: LazyArray(member.shape, member.dtype, member.read) for name, member in members.items()}
 
 
 class _Member:
@@ -180,6 +172,7 @@ class _Member:
         self._path, self._name = path, name
         self._stream: IO[bytes] | None = None
         self._whole: Array | None = None
+        self.mask: _Member | None = None
         with archive.open(name) as stream:
             self.shape, self._by_columns, self.dtype = _npy_header(stream)
             self._start = stream.tell()
@@ -203,4 +196,5 @@ class _Member:
             if wanted.stop == self.shape[0]:
                 self._stream.close()
                 self._stream = self._whole = None
-            return values.reshape(len(wanted), *self.shape[1:])
+            values = values.reshape(len(wanted), *self.shape[1:])
+        return np.ma.MaskedArray(values, self.mask.read(rows)) if self.mask else values

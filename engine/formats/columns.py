@@ -215,8 +215,9 @@ def _recall_coordinates(plan: Plan, names: Names, layout: Layout) -> list[int] |
         return None
     raise InvalidInputError(
         f"The coordinates are the columns {listing(wanted)}, but {part.file or 'the table'} lacks "
-        f"{listing([name for name in wanted if name not in found]) or 'some'}; it has {listing(part.names)}. "
-        "Rename its columns, choose others with columns= (--columns), or give plain rows."
+        f"{listing([name for name in wanted if name not in found]) or 'some'}; it has "
+        f"{listing(part.names) or 'none'}. Rename its columns, choose others with columns= (--columns), "
+        "or give plain rows."
     )
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import starmap
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 from urllib.parse import unquote
 
@@ -97,13 +97,9 @@ class Parquet(Table):
             yield [pa.nulls(0, self.types[position]) for position, _ in wanted]
             return
         with reading(self.file, "Parquet", pa.ArrowException), self._open() as file:
-            groups, start, end = [], 0, 0
-            for group in range(file.num_row_groups):
-                first, end = end, end + file.metadata.row_group(group).num_rows
-                if max(first, span.start) < min(end, span.stop):
-                    groups.append(group)
-                elif not groups:
-                    start = end
+            edges = [0, *accumulate(file.metadata.row_group(g).num_rows for g in range(file.num_row_groups))]
+            groups = [g for g, (a, b) in enumerate(pairwise(edges)) if max(a, span.start) < min(b, span.stop)]
+            start = edges[groups[0]]
             varying = {self.names[p] for p, _ in wanted if not pa.types.is_primitive(self.types[p])} & stored
             step = min(most_rows, most_bytes // self._row_bytes(file, groups, varying, most_bytes))
             for batch in file.iter_batches(max(1, step), groups, list(stored)):

@@ -89,6 +89,4 @@ def _open_arrays(path: str, suffix: str, options: FileOptions) -> Part:
         from engine.formats.frames import ArrayColumns
 
         return ArrayColumns(array, path, seekable)
-    matrix = Matrix(array, path, seekable)
-    matrix.metric = metric
-    return matrix
+    return Matrix(array, path, seekable, metric)

@@ -80,8 +80,10 @@ class LazyArray:
 class Matrix(Part):
     """Rows in anything with `shape`, `dtype` and slicing: an array, a memory map, an HDF5 data set."""
 
-    def __init__(self, array: Any, file: str | None = None, seekable: bool = False) -> None:
-        name = file or "the input"
+    def __init__(
+        self, array: Any, file: str | None = None, seekable: bool = False, metric: Any = None
+    ) -> None:
+        name, self.metric = file or "the input", metric
         if len(array.shape) != 2:
             raise InvalidInputError(
                 f"Rows must have the shape (n, d), but {name} has the shape {tuple(array.shape)}. "

@@ -1,5 +1,6 @@
 """Reads the parts of an input in blocks of bounded size, every table by the first one's plan."""
 
+import warnings
 from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain
@@ -11,7 +12,7 @@ from engine.errors import InvalidInputError
 from engine.formats.columns import Layout, Plan, listing, make_plan, new_columns
 from engine.formats.inputs import Input
 from engine.formats.labels import names_columns
-from engine.formats.parts import Block, Matrix, Part, Places, Table
+from engine.formats.parts import Block, GuessWarning, Matrix, Part, Places, Table
 from engine.formats.values import FLOAT64, STORED, convert, widened
 from engine.settings import MAX_DIMENSIONS
 
@@ -121,7 +122,7 @@ class Reader:
             else:
                 blocks = _matrix_blocks(item, most_rows, most_bytes, places)
             for block in blocks:
-                self.notes |= dict.fromkeys(part.notes)
+                self._tell_guesses(part)
                 if block.values.ndim == 2:
                     self._fit(
                         block, bits, part.file or (f"the chunk at row {start}" if start else "the input")
@@ -133,12 +134,18 @@ class Reader:
                     if block.values.ndim == 1:
                         block.values = np.full((len(block.values), self._dimensions), np.nan)
                     yield block
-            self.notes |= dict.fromkeys(part.notes)
+            self._tell_guesses(part)
         if waiting:
             raise InvalidInputError(
                 f"Column {waiting[0].names[0]!r} is empty, so it does not tell how long a row is. "
                 "For an empty index, give a (0, d) array."
             )
+
+    def _tell_guesses(self, part: Part) -> None:
+        for note in part.notes:
+            if note not in self.notes:
+                self.notes[note] = None
+                warnings.warn(note, GuessWarning, stacklevel=2)
 
     def _fit(self, block: Block, bits: bool, name: str) -> None:
         """The first block to have a width sets it for all."""

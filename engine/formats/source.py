@@ -1,10 +1,9 @@
 """Any input as a checked stream of chunks, or as a matrix of queries."""
 
 import sys
-import warnings
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from engine.formats.columns import Layout, listing
 from engine.formats.files import FileOptions
 from engine.formats.inputs import open_input, small_numbers
 from engine.formats.labels import ROLES, ROW, names_columns, new_ids
-from engine.formats.parts import Block, GuessWarning
+from engine.formats.parts import Block
 from engine.formats.reader import Reader
 from engine.formats.values import (
     FLOAT64,
@@ -131,7 +130,7 @@ class _Stream(Source):
         if missing not in _POLICIES:
             raise InvalidInputError(f"missing={missing!r} is unknown. Use 'error', 'drop' or 'mean'.")
         self._reader, self._target, self._exact, self._missing = reader, dtype, exact, missing
-        self._queries, self._told, self.stated_metric = queries, 0, reader.first.metric
+        self._queries, self.stated_metric = queries, reader.first.metric
         self._given, rows = _Given(reader.given), reader.input.rows
         self._schema = self._given.schema or reader.schema
         if rows is not None:
@@ -175,15 +174,8 @@ class _Stream(Source):
         for block in self._blocks():
             rows = slice(end, end := end + len(block.values))
             self._given.check_lengths(end, final=False)
-            self._tell_guesses()
             yield self._chunk(block, rows)
         self._given.check_lengths(end)
-        self._tell_guesses()
-
-    def _tell_guesses(self) -> None:
-        for note in islice(self._reader.notes, self._told, None):
-            warnings.warn(note, GuessWarning, stacklevel=2)
-        self._told = len(self._reader.notes)
 
     def _chunk(self, block: Block, rows: slice) -> Chunk:
         values, kept = self._handle_gaps(block)

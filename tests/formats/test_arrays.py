@@ -277,3 +277,12 @@ def test_few_rows_and_many_get_their_labels_alike(read, count):
     assert got.source.layout == {"text": ["s"], "missing": "error"}
     with pytest.raises(InvalidInputError, match=f"keys has {count + 1} entries"):
         read(np.ones((count, 2)), keys=[*keys, "more"])
+
+
+def test_small_rows_of_another_type_lose_nothing(read):
+    assert read(np.array([0.5, 2]), dtype="float32", exact=True, dimensions=2).rows == [[0.5, 2]]
+    assert read_queries(np.array([3, 2**53]), dimensions=2).tolist() == [[3, 2**53]]
+    with pytest.raises(InvalidInputError, match=r"float32 cannot hold 0\.1 in row 0"):
+        read(np.array([0.1, 2]), dtype="float32", exact=True, dimensions=2)
+    with pytest.raises(InvalidInputError, match="cannot hold 9007199254740993"):
+        read_queries(np.array([3, 2**53 + 1]), dimensions=2)

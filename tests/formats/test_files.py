@@ -28,6 +28,7 @@ def test_benchmark_layouts(read, save, name, content, dtype):
     got = read([path, str(path)], chunk_bytes=1)
     assert (got.rows, got.vectors.dtype, got.source.rows) == (ROWS * 2, dtype, 4)
     assert read(path, columns="3").rows == [[3], [6]]
+    del got  # Windows cannot rewrite a file that is mapped.
     for damaged in (content[:-1], content + b"\0", content[:3], b""):
         with pytest.raises(InvalidInputError, match="cannot be read"):
             read(save(damaged, name))
