@@ -11,7 +11,7 @@ from engine.attributes.kernels import require_gatherable
 from engine.attributes.lookup import find_record
 from engine.kernels.compiler import EntryPoint, inline, kernel
 from engine.kernels.scalars import quotient
-from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, part
+from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, subspan
 from engine.kernels.structs import Struct
 from engine.pager.ahead import announce, prefetch_bytes
 from engine.pager.blocks import BlockFile
@@ -63,7 +63,7 @@ def _expect(file: PageFile, start: int, size: int) -> None:
 def _span(layout: Layout, records: Bytes, record: int, column: int) -> tuple[int, int]:
     """A heap value's start and length."""
     at = record * layout.record_bytes + layout.spans[column]
-    return as_longs(part(records, at, 8))[0], as_ints(part(records, at + 8, 4))[0]
+    return as_longs(subspan(records, at, 8))[0], as_ints(subspan(records, at + 8, 4))[0]
 
 
 @inline
@@ -84,9 +84,9 @@ def _copy_record(reader: Reader, layout: Layout, row: int, out: Bytes) -> int:
 @inline
 def _count_for(reader: Reader, counters: Longs, query: int) -> None:
     """End the last query's count, and begin this one's. -1 begins none."""
-    close_tally(reader.tally, part(counters, 0, 0))
+    close_tally(reader.tally, subspan(counters, 0, 0))
     reader.tally.counters = (
-        part(counters, query * IO_COUNTERS, IO_COUNTERS) if query >= 0 else reader.counters
+        subspan(counters, query * IO_COUNTERS, IO_COUNTERS) if query >= 0 else reader.counters
     )
 
 
@@ -102,7 +102,7 @@ def _copy_heap(
 ) -> None:
     """One column after another. Each takes the spare end of `places` to remember how far it has come."""
     columns, copied, filled = len(layout.spans), places[len(places) - 1], 0
-    ends = part(places, len(places) - 1 - columns, columns)
+    ends = subspan(places, len(places) - 1 - columns, columns)
     for column in range(columns):
         ends[column] = filled
         for record in range(copied):
@@ -113,7 +113,7 @@ def _copy_heap(
         while record < copied and places[record] < offsets[query + 1]:
             for column in range(columns):
                 start, length = _span(layout, records, record, column)
-                out = part(heap, ends[column], length)
+                out = subspan(heap, ends[column], length)
                 copy_out(reader.file, reader.tally, reader.cursor, layout.heap_start + start, out)
                 ends[column] += length
             record += 1
@@ -147,7 +147,7 @@ def _copy_rows(
                 copied += 1
         for record in range(first, copied):
             row, wanted[places[record]] = wanted[places[record]], TAKEN
-            heap_bytes += _copy_record(reader, layout, row, part(records, record * size, size))
+            heap_bytes += _copy_record(reader, layout, row, subspan(records, record * size, size))
         places[len(places) - 1] = copied
     _count_for(reader, counters, -1)
     if len(layout.spans) and heap_bytes <= len(heap):

@@ -7,7 +7,7 @@ from engine.arrays import ByteArray, IntArray
 from engine.errors import ResultTooLargeError
 from engine.kernels.compiler import EntryPoint
 from engine.kernels.scalars import greater, lesser
-from engine.kernels.spans import Bytes, Ints, Longs, copy, part
+from engine.kernels.spans import Bytes, Ints, Longs, copy, subspan
 
 # Arrow's string arrays have 32-bit offsets.
 MAX_GATHERED = (1 << 31) - 1
@@ -36,6 +36,6 @@ def _gather_spans(heap: Bytes, starts: Longs, lengths: Longs, offsets: Ints, dat
         start = greater(starts[number], 0)
         length = lesser(lengths[number], lesser(len(heap) - start, len(data) - filled))
         if length > 0:
-            copy(part(heap, start, length), part(data, filled, length))
+            copy(subspan(heap, start, length), subspan(data, filled, length))
             filled += length
     offsets[len(starts)] = filled

@@ -14,7 +14,7 @@ from engine.kernels import spans
 from engine.kernels.compiler import EntryPoint, inline, kernel
 from engine.kernels.lanes import LANES, at_most, load, only, padded, splat, store
 from engine.kernels.scalars import greater, lesser
-from engine.kernels.spans import Longs, as_bytes, copy, part
+from engine.kernels.spans import Longs, as_bytes, copy, subspan
 from engine.kernels.structs import Struct
 from engine.trees.sampling import Floats, Integers
 
@@ -79,7 +79,10 @@ def _score(profiles: Profiles, cluster: int, end: int, scores: spans.Floats) -> 
         store(totals, first, zero)
         store(selected, first, zero)
     for line in range(0, len(profiles.means), room):
-        means, half_variances = part(profiles.means, line, room), part(profiles.half_variances, line, room)
+        means, half_variances = (
+            subspan(profiles.means, line, room),
+            subspan(profiles.half_variances, line, room),
+        )
         mean, ceiling = splat(means[cluster]), one - splat(half_variances[cluster])
         if not at_most(least, ceiling):
             continue
@@ -92,12 +95,12 @@ def _score(profiles: Profiles, cluster: int, end: int, scores: spans.Floats) -> 
     for first in range(0, end, LANES):
         allowed = at_most(splat(profiles.least_dimensions), load(selected, first))
         store(totals, first, only(load(totals, first), allowed, splat(BARRED)))
-    copy(as_bytes(part(totals, 0, end)), as_bytes(scores))
+    copy(as_bytes(subspan(totals, 0, end)), as_bytes(scores))
 
 
 @inline
 def _choose_partner(scores: spans.Floats, best: spans.Floats, partner: Longs, cluster: int) -> None:
-    row, chosen, highest = part(scores, cluster * len(best), cluster), 0, BARRED
+    row, chosen, highest = subspan(scores, cluster * len(best), cluster), 0, BARRED
     for other in range(cluster):
         if row[other] > highest:
             chosen, highest = other, row[other]
@@ -108,7 +111,7 @@ def _choose_partner(scores: spans.Floats, best: spans.Floats, partner: Longs, cl
 def score_all(profiles: Profiles, count: int, scores: spans.Floats) -> None:
     """Fill the lower triangle."""
     for cluster in range(count):
-        _score(profiles, cluster, cluster, part(scores, cluster * count, count))
+        _score(profiles, cluster, cluster, subspan(scores, cluster * count, count))
 
 
 @EntryPoint
@@ -124,7 +127,7 @@ def _rescore(
     """Bring the table up to date after `gone` has joined `kept`."""
     count = len(sizes)
     # Nothing reads the row of a cluster that has gone, so it can hold the new scores.
-    fresh = part(scores, gone * count, count)
+    fresh = subspan(scores, gone * count, count)
     _score(profiles, kept, count, fresh)
     best[gone] = BARRED
     for cluster in range(count):

@@ -12,7 +12,7 @@ from scipy.special import kolmogorov
 
 from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.scalars import greater, lesser, quotient
-from engine.kernels.spans import Bytes, Doubles, part
+from engine.kernels.spans import Bytes, Doubles, subspan
 from engine.trees.sampling import Floats, Integers, rescaled
 
 UNIFORMITY_LEVEL = 0.05  # The usual level of a statistical test.
@@ -89,7 +89,7 @@ def _validate(
             reach = 2 * math.sqrt(variances[cluster + dimension]) / width[dimension]
             first = _bin(centre - reach, 0, bins - 1)
             end = _bin(centre + reach, first, bins - 1) + 1
-            shares = part(cumulative, dimension * (bins + 1), bins + 1)
+            shares = subspan(cumulative, dimension * (bins + 1), bins + 1)
             valid[cluster + dimension] = (shares[end] - shares[first]) * bins >= end - first - 1e-9
 
 

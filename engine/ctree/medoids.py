@@ -8,7 +8,7 @@ from engine.kernels.compiler import kernel
 from engine.kernels.lanes import LANES, at_most, greatest, load, multiply_add, splat
 from engine.kernels.points import SAMPLE_SIZE, Points, point_at, sampled_point
 from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, ranked
-from engine.kernels.spans import Floats, part
+from engine.kernels.spans import Floats, subspan
 from engine.trees.nodes import NodeShape
 
 _REFINEMENTS = 3  # Two means on one axis barely move after that.
@@ -59,7 +59,7 @@ def _medoids(values: Floats) -> tuple[float, float]:
 def rank(shape: NodeShape, bounds: Floats, cut: int, points: Points, start: int, end: int) -> int:
     """Rank the points from one medoid toward the other. Returns how many are nearer the first."""
     draws = lesser(end - start, SAMPLE_SIZE)
-    axis, sample = _widest_axis(points, start, end, draws), part(points.sample, 0, draws)
+    axis, sample = _widest_axis(points, start, end, draws), subspan(points.sample, 0, draws)
     for draw in range(draws):
         sample[draw] = sampled_point(points, start, end, draw)[axis]
     low, high = _medoids(sample)

@@ -5,7 +5,7 @@ import math
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, at_most, load_wide, splat_wide, store
 from engine.kernels.scalars import count_ones, greater, lesser
-from engine.kernels.spans import Doubles, Longs, as_longs, part
+from engine.kernels.spans import Doubles, Longs, as_longs, subspan
 
 _FEW_HITS = 160
 SORTING_ROOM = 2 * _FEW_HITS
@@ -63,7 +63,7 @@ def heapify_hits(distances: Doubles, ids: Longs, size: int) -> None:
 @inline
 def _sort_few(distances: Doubles, ids: Longs, size: int, scratch: Doubles) -> None:
     """Count the hits before each one. That takes no branch that depends on them, ties aside."""
-    unsorted_ids = as_longs(part(scratch, _FEW_HITS, _FEW_HITS))
+    unsorted_ids = as_longs(subspan(scratch, _FEW_HITS, _FEW_HITS))
     store(scratch, (size - 1) & -LANES, splat_wide(math.nan))
     for hit in range(size):
         scratch[hit], unsorted_ids[hit], ids[hit] = distances[hit], ids[hit], -1

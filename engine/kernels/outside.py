@@ -47,7 +47,7 @@ def signal_handler_raises(emit: Emitter, error: Longs) -> Value:
     state = emit.call_named("PyGILState_Ensure", I32)
     raised = emit.icmp_signed("!=", emit.call_named("PyErr_CheckSignals", I32), I32(0))
     with emit.if_then(raised, likely=False):
-        slots = (emit.bitcast(_word(emit, error, I64(n)), ADDRESS.as_pointer()) for n in range(3))
-        emit.call_named("PyErr_Fetch", ir.VoidType(), *slots)
+        fields = (emit.bitcast(_word(emit, error, I64(n)), ADDRESS.as_pointer()) for n in range(3))
+        emit.call_named("PyErr_Fetch", ir.VoidType(), *fields)
     emit.call_named("PyGILState_Release", ir.VoidType(), state)
     return raised

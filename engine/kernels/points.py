@@ -3,7 +3,7 @@
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, load, multiply_add, splat, total
 from engine.kernels.scalars import payload_of, scramble
-from engine.kernels.spans import Floats, Longs, part
+from engine.kernels.spans import Floats, Longs, subspan
 from engine.kernels.structs import Struct
 
 
@@ -27,12 +27,12 @@ SAMPLE_SIZE = 128
 
 @inline
 def point_at(points: Points, index: int) -> Floats:
-    return part(points.coordinates, payload_of(points.order[index]) * points.stride, points.stride)
+    return subspan(points.coordinates, payload_of(points.order[index]) * points.stride, points.stride)
 
 
 @inline
 def scratch_point(points: Points, number: int) -> Floats:
-    return part(points.scratch, number * points.stride, points.stride)
+    return subspan(points.scratch, number * points.stride, points.stride)
 
 
 @inline

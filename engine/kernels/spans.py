@@ -169,7 +169,7 @@ define_operator(
 
 
 @same_type
-def part(emit: Emitter, span: S, start: int, count: int) -> Value:
+def subspan(emit: Emitter, span: S, start: int, count: int) -> Value:
     """`count` elements from `start`."""
     return make_span(emit, address_of(emit, emit.types[0], span, start, count), count)
 

@@ -7,7 +7,7 @@ fetch one, so warm queries make no system call.
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.outside import address_in, call_at
 from engine.kernels.scalars import greater, lesser, lowest_one, quotient
-from engine.kernels.spans import Bytes, part, prefetch
+from engine.kernels.spans import Bytes, prefetch, subspan
 from engine.pager.counter import bits_in_word, has_page, pages_missing
 from engine.pager.state import CHECKSUM_BYTES, PageFile
 
@@ -29,7 +29,9 @@ def _advise(file: PageFile, span: Bytes, advice: int) -> bool:
 def _request(file: PageFile, first: int, end: int) -> None:
     stop = end * file.block_size
     for offset in range(first * file.block_size & -file.system.memory_page, stop, _REQUEST_BYTES):
-        _advise(file, part(file.mapped, offset, lesser(stop - offset, _REQUEST_BYTES)), file.system.will_need)
+        _advise(
+            file, subspan(file.mapped, offset, lesser(stop - offset, _REQUEST_BYTES)), file.system.will_need
+        )
 
 
 @kernel
@@ -95,6 +97,8 @@ def read_in_bulk(file: PageFile, first: int, last: int, region_start: int, regio
         is_untouched = (
             is_inside and high < file.pages and pages_missing(file.announced, low, high) > high - low
         )
-        if is_untouched and _advise(file, part(file.mapped_in_bulk, offset, HUGE_PAGE), file.system.populate):
+        if is_untouched and _advise(
+            file, subspan(file.mapped_in_bulk, offset, HUGE_PAGE), file.system.populate
+        ):
             for word in range(low >> 6, (high >> 6) + 1):
                 file.announced[word] |= bits_in_word(word, low, high)

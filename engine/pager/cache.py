@@ -20,7 +20,7 @@ from engine.errors import InvalidInputError
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.outside import load_in_order, replace_atomically
 from engine.kernels.scalars import quotient
-from engine.kernels.spans import Bytes, Longs, aligned_zeros, copy, part
+from engine.kernels.spans import Bytes, Longs, aligned_zeros, copy, subspan
 from engine.kernels.structs import Struct
 from engine.system.process import memory_limit
 
@@ -105,7 +105,7 @@ def _set_of(frames: Frames, tag: int) -> int:
 
 @inline
 def _content(frames: Frames, number: int, way: int, block_size: int) -> Bytes:
-    return part(frames.content, (way * frames.sets + number) * block_size, block_size)
+    return subspan(frames.content, (way * frames.sets + number) * block_size, block_size)
 
 
 @inline
@@ -147,7 +147,7 @@ def _oldest(stamps: Longs, now: int, first: int, end: int) -> tuple[int, int]:
 def keep(frames: Frames, tag: int, worth: int, page: Bytes) -> None:
     """Cache a page that has been checked."""
     number, keeping, now = _set_of(frames, tag), _keeping_ways(frames), frames.clock[0]
-    stamps = part(frames.stamps, number * frames.ways, frames.ways)
+    stamps = subspan(frames.stamps, number * frames.ways, frames.ways)
     way, age = _oldest(stamps, now, 0, keeping)
     if age <= _age(1, worth) or stamps[way] >> 2 >= now - 1:
         way, worth = _oldest(stamps, now, keeping, frames.ways)[0], 0

@@ -5,7 +5,7 @@ from llvmlite import ir
 
 from engine.kernels.compiler import I32, I64, Emitter, EntryPoint, Value, inline, instruction, kernel
 from engine.kernels.scalars import lesser
-from engine.kernels.spans import Bytes, Ints, as_longs, part, prefetch
+from engine.kernels.spans import Bytes, Ints, as_longs, prefetch, subspan
 
 _POLYNOMIAL = 0x82F63B78
 _WORDS_AHEAD = 64
@@ -55,7 +55,9 @@ def three_checksums(data: Bytes, size: int, first: int, last: int) -> tuple[int,
     """Of the blocks from `first`, with `last` standing in for any beyond it."""
     second, third = lesser(first + 1, last), lesser(first + 2, last)
     return _crc32c_of_three(
-        part(data, first * size, size), part(data, second * size, size), part(data, third * size, size)
+        subspan(data, first * size, size),
+        subspan(data, second * size, size),
+        subspan(data, third * size, size),
     )
 
 

@@ -40,8 +40,8 @@ def new_tally(pages: int) -> Tally:
 
 def pages_in(bitmap: np.ndarray) -> np.ndarray:
     """The numbers of the bits that are set, ascending."""
-    used = np.flatnonzero(bitmap)
-    bits = np.flatnonzero(np.unpackbits(bitmap[used].view(np.uint8), bitorder="little").view(np.bool_))
+    used = (bitmap != 0).nonzero()[0]
+    bits = np.unpackbits(bitmap[used].view(np.uint8), bitorder="little").view(np.bool_).nonzero()[0]
     return np.asarray(used[bits >> 6] * 64 + (bits & 63))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from engine.errors import CorruptIndexError
 from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.scalars import greater, lesser, quotient
-from engine.kernels.spans import Bytes, Longs, part
+from engine.kernels.spans import Bytes, Longs, subspan
 from engine.kernels.structs import Struct
 from engine.pager.ahead import HUGE_PAGE, announce_now
 from engine.pager.cache import WORTH_OF_ROWS, Cache, Frames, drop_pages
@@ -79,7 +79,7 @@ def begin_reading(reader: Reader, salvages: bool) -> PageFile:
 @EntryPoint
 def _start_count(reader: Reader) -> None:
     begin_reading(reader, False)
-    close_tally(reader.tally, part(reader.counters, 0, 0))
+    close_tally(reader.tally, subspan(reader.counters, 0, 0))
     reader.counters[OTHER_PAGES] = reader.counters[CACHE_MISSES] = 0
 
 
@@ -98,8 +98,8 @@ def _copy_spans(reader: Reader, starts: Longs, lengths: Longs, out: Bytes) -> No
         # Spans that follow each other are copied as one.
         joined += length
         if index + 1 == len(starts) or starts[index + 1] != start + length:
-            copy_out(file, reader.tally, reader.cursor, start + length - joined, part(out, 0, joined))
-            out, joined = part(out, joined, len(out) - joined), 0
+            copy_out(file, reader.tally, reader.cursor, start + length - joined, subspan(out, 0, joined))
+            out, joined = subspan(out, joined, len(out) - joined), 0
         while file.fetched and announced < len(starts):
             first, last = pages_under(file, starts[announced], greater(_length_at(lengths, announced), 1))
             announce_now(file, first, last)

@@ -9,7 +9,7 @@
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.outside import address_in, call_at
 from engine.kernels.scalars import lesser, quotient
-from engine.kernels.spans import Bytes, Ints, as_ints, copy, part
+from engine.kernels.spans import Bytes, Ints, as_ints, copy, subspan
 from engine.pager.ahead import announce_now, request_announced
 from engine.pager.cache import copy_cached, keep
 from engine.pager.checksum import three_checksums
@@ -35,14 +35,14 @@ def _read_from_file(file: PageFile, page: int, offset: int, out: Bytes) -> None:
             if size < 0:
                 raise UnreadablePageError
             raise DamagedPageError  # the file has been cut short
-        offset, out = offset + size, part(out, size, len(out) - size)
+        offset, out = offset + size, subspan(out, size, len(out) - size)
 
 
 @inline
 def _checksums_of(file: PageFile, cursor: Cursor, first: int, count: int) -> Ints:
     if not file.frames.sets:
-        return part(file.checksums, first, count)
-    room = part(cursor.room, len(cursor.room) - CHECKSUM_BYTES * count, CHECKSUM_BYTES * count)
+        return subspan(file.checksums, first, count)
+    room = subspan(cursor.room, len(cursor.room) - CHECKSUM_BYTES * count, CHECKSUM_BYTES * count)
     _read_from_file(file, first, file.pages * file.block_size + CHECKSUM_BYTES * first, room)
     return as_ints(room)
 
@@ -65,7 +65,7 @@ def _fetch(file: PageFile, tally: Tally, cursor: Cursor, first: int, content: By
                 refuse(file, page)
                 is_sound = False
             elif file.frames.sets:
-                keep(file.frames, file.first_tag + page, cursor.worth, part(content, index * size, size))
+                keep(file.frames, file.first_tag + page, cursor.worth, subspan(content, index * size, size))
             else:
                 file.checked[page >> 6] |= 1 << (page & 63)
             tally.counters[CACHE_MISSES] += 1 - has_page(tally.words, page)
@@ -86,22 +86,22 @@ def _gather(file: PageFile, tally: Tally, cursor: Cursor, first: int, last: int)
     size, count, tag = file.block_size, last + 1 - first, file.first_tag + first
     if file.frames.sets and cursor.start <= tag and tag + count <= cursor.end:
         count_pages(tally, cursor.column, first, last)
-        return part(cursor.room, (tag - cursor.start) * size, count * size)
+        return subspan(cursor.room, (tag - cursor.start) * size, count * size)
     content = (
-        part(cursor.room, 0, count * size)
+        subspan(cursor.room, 0, count * size)
         if file.frames.sets
-        else part(file.mapped, first * size, count * size)
+        else subspan(file.mapped, first * size, count * size)
     )
     cursor.end, missing, is_sound = 0, 0, True
     for index in range(count + 1):
         if index < count and not _take_if_at_hand(
-            file, cursor, first + index, part(content, index * size, size)
+            file, cursor, first + index, subspan(content, index * size, size)
         ):
             missing += 1
         elif missing:
             start = index - missing
             is_sound &= _fetch(
-                file, tally, cursor, first + start, part(content, start * size, missing * size)
+                file, tally, cursor, first + start, subspan(content, start * size, missing * size)
             )
             missing = 0
     cursor.start, cursor.end = tag, tag + count * is_sound
@@ -114,7 +114,7 @@ def read_page(file: PageFile, tally: Tally, cursor: Cursor, page: int) -> Bytes:
     if not has_page(file.checked, page):
         return _gather(file, tally, cursor, page, page)
     count_word(tally, cursor.column, page >> 6, 1 << (page & 63))
-    return part(file.mapped, page * file.block_size, file.block_size)
+    return subspan(file.mapped, page * file.block_size, file.block_size)
 
 
 @inline
@@ -122,7 +122,7 @@ def reread_page(file: PageFile, tally: Tally, cursor: Cursor, page: int) -> Byte
     """One that this tally has counted already."""
     if not has_page(file.checked, page):
         return _gather(file, tally, cursor, page, page)
-    return part(file.mapped, page * file.block_size, file.block_size)
+    return subspan(file.mapped, page * file.block_size, file.block_size)
 
 
 @inline
@@ -132,9 +132,9 @@ def read(file: PageFile, tally: Tally, cursor: Cursor, offset: int, size: int) -
     for word in range(first >> 6, (last >> 6) + 1):
         bits = bits_in_word(word, first, last)
         if bits & ~file.checked[word]:
-            return part(_gather(file, tally, cursor, first, last), offset - first * file.block_size, size)
+            return subspan(_gather(file, tally, cursor, first, last), offset - first * file.block_size, size)
         count_word(tally, cursor.column, word, bits)
-    return part(file.mapped, offset, size)
+    return subspan(file.mapped, offset, size)
 
 
 @kernel
@@ -146,7 +146,7 @@ def copy_out(file: PageFile, tally: Tally, cursor: Cursor, offset: int, out: Byt
     while len(out):
         size = lesser(step, len(out))
         copy(read(file, tally, cursor, offset, size), out)
-        offset, out = offset + size, part(out, size, len(out) - size)
+        offset, out = offset + size, subspan(out, size, len(out) - size)
 
 
 @inline

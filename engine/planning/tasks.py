@@ -59,7 +59,7 @@ def _filter(segment: Segment, mask: np.ndarray | None, is_listed: bool) -> Filte
     rows = Filter(allowed=words, allowed_before=before)
     if is_listed:
         listed = pages_in(words)
-        rows.assign(listed=listed[listed < segment.positions])
+        rows.assign(listed=listed[: listed.searchsorted(segment.positions)])
     return rows
 
 

@@ -7,7 +7,7 @@ from engine.kernels.distances import prepare_query
 from engine.kernels.lanes import ALL_LANES, LANES, absolute, at_most, load_wide, splat_wide, store
 from engine.kernels.rows import widen
 from engine.kernels.scalars import quotient
-from engine.kernels.spans import Bytes, Doubles, Longs, part
+from engine.kernels.spans import Bytes, Doubles, Longs, subspan
 from engine.kernels.structs import Struct
 from engine.pager.cache import advance_clock
 from engine.pager.counter import DISK_ACCESSES, OTHER_PAGES, close_tally
@@ -156,7 +156,7 @@ def _go_alone(task: Task, search: Search, member: int) -> bool:
         task.segment.file.reads_widely = is_wide and task.seed_rows > 0 and query.reach.length == UNBOUNDED
         if not task.seed_rows:
             return False
-    return descend(task, search.descent, search.scanner, seeds, part(search.sweep.members, member, 1))
+    return descend(task, search.descent, search.scanner, seeds, subspan(search.sweep.members, member, 1))
 
 
 @kernel
@@ -198,7 +198,9 @@ def search_segment(
         call.shared_pages,
     )
     if len(shared_pages):
-        shared_pages = part(shared_pages, task.first_shared_word, len(shared_pages) - task.first_shared_word)
+        shared_pages = subspan(
+            shared_pages, task.first_shared_word, len(shared_pages) - task.first_shared_word
+        )
     _start_call(search, call)
     count = quotient(len(counters), COUNTERS)
     row_bytes, width = quotient(len(rows), count), quotient(len(ids), count)
@@ -208,10 +210,10 @@ def search_segment(
         waiting = scanner.refiner.shares_reads = 0
         while number < count and waiting < len(queries):
             query = queries[waiting]
-            query.number, query.tally.counters = number, part(counters, number * COUNTERS, COUNTERS)
-            query.nearest.distances = part(distances, number * width, width)
-            query.nearest.ids = part(ids, number * width, width)
-            _load_values(task, query, part(rows, number * row_bytes, row_bytes), row_type)
+            query.number, query.tally.counters = number, subspan(counters, number * COUNTERS, COUNTERS)
+            query.nearest.distances = subspan(distances, number * width, width)
+            query.nearest.ids = subspan(ids, number * width, width)
+            _load_values(task, query, subspan(rows, number * row_bytes, row_bytes), row_type)
             _begin(task, call, query)
             if task.ticks and not waiting:
                 advance_clock(task.segment.file.frames)
@@ -222,7 +224,7 @@ def search_segment(
             number += 1
         scanner.refiner.shares_reads = waiting > 1
         if waiting and task.route == SCREENED:
-            together = part(queries, 0, waiting)
+            together = subspan(queries, 0, waiting)
             screen_listed(task, search.screen, scanner.refiner.measurer, together, search.point, shared_pages)
         elif waiting:
             run_sweep(task, search.sweep, scanner, search.seeds, waiting)

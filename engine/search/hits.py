@@ -5,7 +5,7 @@ import math
 from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.heaps import heapify_hits, precedes, sink_hit, sort_hits
 from engine.kernels.scalars import greater
-from engine.kernels.spans import Doubles, Ints, Longs, part
+from engine.kernels.spans import Doubles, Ints, Longs, subspan
 from engine.kernels.structs import Struct
 
 
@@ -80,5 +80,5 @@ def group_found(found: Found, ends: Longs, distances: Doubles, ids: Longs, scrat
     start = 0
     for number in range(len(ends)):
         count = ends[number] - start
-        sort_hits(part(distances, start, count), part(ids, start, count), count, scratch)
+        sort_hits(subspan(distances, start, count), subspan(ids, start, count), count, scratch)
         start = ends[number]

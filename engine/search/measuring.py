@@ -7,7 +7,7 @@ from engine.kernels.distances import distance
 from engine.kernels.heaps import precedes, sink
 from engine.kernels.rows import widen
 from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, quotient, rank_of
-from engine.kernels.spans import Bytes, Doubles, Longs, as_longs, part
+from engine.kernels.spans import Bytes, Doubles, Longs, as_longs, subspan
 from engine.kernels.structs import Struct
 from engine.pager.ahead import CACHE_LINE
 from engine.pager.counter import LEAF_ROWS, Tally, has_page
@@ -92,7 +92,7 @@ def load_row(task: Task, measurer: Measurer, query: Query, position: int, rows_e
     leaf, shape = measurer.leaf, task.segment.model.shape
     if not _holds(leaf, query, position) and not _open_leaf(task, measurer, query, position, rows_end):
         return False
-    content = part(leaf.content, (position - leaf.start) * shape.row_bytes, shape.row_bytes)
+    content = subspan(leaf.content, (position - leaf.start) * shape.row_bytes, shape.row_bytes)
     widen(content, shape.stored_type, shape.columns, measurer.row)
     return True
 
@@ -243,4 +243,4 @@ def measure_candidates(task: Task, measurer: Measurer, query: Query) -> None:
     if task.goal == NEAREST and count + counters[HITS] > task.k + (task.k >> 2) + _FEWEST_WORTH_ORDERING:
         _measure_in_order(task, measurer, query, count)
     else:
-        measure_all(task, measurer, query, part(query.candidates, 0, count), True)
+        measure_all(task, measurer, query, subspan(query.candidates, 0, count), True)

@@ -2,7 +2,7 @@
 
 from engine.kernels.compiler import inline
 from engine.kernels.scalars import lesser
-from engine.kernels.spans import Doubles, Floats, Ints, as_bytes, part
+from engine.kernels.spans import Doubles, Floats, Ints, as_bytes, subspan
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import PROBE_HEADER, SHIFT, THRESHOLD
 from engine.sketch.model import BITS, PRINCIPAL, Model, Shape
@@ -29,7 +29,7 @@ def write_probe(probe: Probe, model: Model, point: Point, values: Doubles) -> No
     if shape.sketch == PRINCIPAL:
         prepare_probe(model, point, probe.codes, probe.terms, probe.fine)
     elif shape.sketch == BITS:
-        probe.codes[SHIFT], packed = 0, as_bytes(part(probe.codes, PROBE_HEADER, shape.coarse_bytes >> 2))
+        probe.codes[SHIFT], packed = 0, as_bytes(subspan(probe.codes, PROBE_HEADER, shape.coarse_bytes >> 2))
         for j in range(shape.coarse_bytes):
             packed[j] = int(values[j])
 

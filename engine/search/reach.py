@@ -5,7 +5,7 @@ import math
 from engine.kernels.compiler import inline
 from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, minimum, shifted_up, splat, store
 from engine.kernels.scalars import greater, lesser, lowest_one, ranked
-from engine.kernels.spans import Floats, Longs, part
+from engine.kernels.spans import Floats, Longs, subspan
 from engine.kernels.structs import Struct
 from engine.sketch.model import Shape
 from engine.sketch.space import UNBOUNDED, length_of_distance, widened
@@ -32,7 +32,7 @@ class Reach(Struct):
 def reset_reach(reach: Reach, upper_bounds: int) -> None:
     reach.length, reach.slack, reach.product_unit = UNBOUNDED, UNBOUNDED, 1.0
     reach.certain, reach.cutoff = 0.0, math.inf
-    reach.upper_bounds = part(reach.room, 0, (upper_bounds + LANES - 1) & -LANES)
+    reach.upper_bounds = subspan(reach.room, 0, (upper_bounds + LANES - 1) & -LANES)
     for at in range(0, upper_bounds, LANES):
         store(reach.upper_bounds, at, splat(math.inf))
 

@@ -12,7 +12,7 @@ from engine.kernels.compiler import EntryPoint
 from engine.kernels.lanes import LANES, least_lane, only, splat
 from engine.kernels.norms import L2, distances_to
 from engine.kernels.scalars import low_ones, quotient
-from engine.kernels.spans import Floats, Longs, part
+from engine.kernels.spans import Floats, Longs, subspan
 from engine.settings import Settings
 from engine.sketch.encode import embedded_points
 from engine.sketch.model import FEW_DIMENSIONS, Model, Shape
@@ -48,7 +48,7 @@ def resolve_clustering(settings: Settings, shape: Shape) -> str:
 def _nearest_centres(points: Floats, centres: Floats, count: int, labels: Longs) -> None:
     stride = quotient(len(points), len(labels))
     for row in range(len(labels)):
-        distances = distances_to(L2, part(points, row * stride, stride), centres)
+        distances = distances_to(L2, subspan(points, row * stride, stride), centres)
         labels[row] = least_lane(only(distances, low_ones(count), splat(math.inf)))
 
 

@@ -2,7 +2,7 @@
 
 from engine.kernels.compiler import EntryPoint, inline
 from engine.kernels.scalars import greater, lesser, quotient
-from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, part
+from engine.kernels.spans import Bytes, Longs, as_ints, as_longs, subspan
 from engine.pager.file import Reader, begin_reading
 from engine.pager.reading import read_page
 from engine.pager.state import refuse
@@ -13,7 +13,7 @@ from engine.segment.layout import Header, Regions
 def _item(reader: Reader, first_page: int, index: int, size: int) -> Bytes:
     pages = quotient(index * size, reader.file.block_size)
     content = read_page(reader.file, reader.tally, reader.cursor, first_page + pages)
-    return part(content, index * size - pages * reader.file.block_size, size)
+    return subspan(content, index * size - pages * reader.file.block_size, size)
 
 
 @inline

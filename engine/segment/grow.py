@@ -17,7 +17,7 @@ from engine.kernels.compiler import EntryPoint, kernel
 from engine.kernels.lanes import LANES, load, splat, store
 from engine.kernels.points import Points, point_at, sampled_point, scratch_point, select, squared_gap
 from engine.kernels.scalars import greater, lesser, payload_of, quotient
-from engine.kernels.spans import Bytes, Floats, Ints, Longs, part
+from engine.kernels.spans import Bytes, Floats, Ints, Longs, subspan
 from engine.kernels.structs import Struct
 from engine.segment.spool import ID_BYTES, ids_of
 from engine.trees import dispatch
@@ -109,9 +109,9 @@ def _centroid(points: Points, start: int, end: int) -> Floats:
 @kernel
 def _are_identical(sapling: Sapling, start: int, end: int) -> bool:
     size, order = sapling.record_bytes, sapling.points.order
-    first = part(sapling.records, payload_of(order[start]) * size, size)
+    first = subspan(sapling.records, payload_of(order[start]) * size, size)
     for index in range(start + 1, end):
-        other = part(sapling.records, payload_of(order[index]) * size, size)
+        other = subspan(sapling.records, payload_of(order[index]) * size, size)
         for byte in range(ID_BYTES, size):
             if other[byte] != first[byte]:
                 return False
@@ -197,7 +197,7 @@ def _grow(sapling: Sapling, number: int) -> int:
         and work < _WORK_AT_ONCE
     ):
         work += (ranges[3 * number + 1] - ranges[3 * number]) * points.stride
-        node = part(sapling.nodes, number * shape.words, shape.words)
+        node = subspan(sapling.nodes, number * shape.words, shape.words)
         _clear(shape, node, points, 0)
         for slot in range(_divide(sapling, node, ranges[3 * number], ranges[3 * number + 1])):
             entry = entry_of(node, slot)

@@ -2,7 +2,7 @@
 
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.scalars import lesser, quotient
-from engine.kernels.spans import Bytes, Doubles, Floats, Ints, as_doubles, as_floats, part
+from engine.kernels.spans import Bytes, Doubles, Floats, Ints, as_doubles, as_floats, subspan
 from engine.kernels.structs import Struct
 from engine.pager.ahead import announce, prefetch_bytes, read_in_bulk
 from engine.pager.counter import Tally
@@ -51,12 +51,12 @@ def model_pages(segment: SegmentView, size: int) -> tuple[int, int]:
 
 @inline
 def _doubles(content: Bytes, count: int) -> tuple[Doubles, Bytes]:
-    return as_doubles(part(content, 0, 8 * count)), part(content, 8 * count, len(content) - 8 * count)
+    return as_doubles(subspan(content, 0, 8 * count)), subspan(content, 8 * count, len(content) - 8 * count)
 
 
 @inline
 def _floats(content: Bytes, count: int) -> tuple[Floats, Bytes]:
-    return as_floats(part(content, 0, 4 * count)), part(content, 4 * count, len(content) - 4 * count)
+    return as_floats(subspan(content, 0, 4 * count)), subspan(content, 4 * count, len(content) - 4 * count)
 
 
 @inline
@@ -150,7 +150,7 @@ def _place_in_fine_page(segment: SegmentView, position: int, page: int) -> int:
 @inline
 def read_fine_sketch(segment: SegmentView, tally: Tally, cursor: Cursor, position: int, page: int) -> Bytes:
     content = read_page(segment.file, tally, cursor, page)
-    return part(content, _place_in_fine_page(segment, position, page), segment.model.shape.fine_bytes)
+    return subspan(content, _place_in_fine_page(segment, position, page), segment.model.shape.fine_bytes)
 
 
 @inline

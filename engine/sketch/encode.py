@@ -9,7 +9,7 @@ from engine.kernels.lanes import padded
 from engine.kernels.points import SAMPLE_SIZE, SCRATCH_POINTS, Points
 from engine.kernels.rows import widen
 from engine.kernels.scalars import quotient
-from engine.kernels.spans import Bytes, Doubles, Floats, Ints, part
+from engine.kernels.spans import Bytes, Doubles, Floats, Ints, subspan
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import TILE_ROWS
 from engine.sketch.grid import encode_grids
@@ -42,17 +42,17 @@ def _encode(
     embedded, tree_point = quotient(len(out.embedded), out.rows), quotient(len(out.tree_points), out.rows)
     coarse, fine = quotient(len(out.coarse), out.rows), quotient(len(out.fine), out.rows)
     for row in range(start, end):
-        content = part(rows, (row + 1) * stride - shape.row_bytes, shape.row_bytes)
+        content = subspan(rows, (row + 1) * stride - shape.row_bytes, shape.row_bytes)
         widen(content, shape.stored_type, shape.columns, values)
         place(model, values, out.are_queries != 0, axes, point)
         for j in range(embedded):
             out.embedded[row * embedded + j] = point.centred[j]
         if tree_point:
-            write_tree_point(shape, point, part(out.tree_points, row * tree_point, tree_point))
+            write_tree_point(shape, point, subspan(out.tree_points, row * tree_point, tree_point))
         if coarse:
-            encode_coarse(model, point, part(out.coarse, row * coarse, coarse))
+            encode_coarse(model, point, subspan(out.coarse, row * coarse, coarse))
         if fine:
-            encode_fine(model, point, part(out.fine, row * fine, fine))
+            encode_fine(model, point, subspan(out.fine, row * fine, fine))
 
 
 def _fill(

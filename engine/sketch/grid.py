@@ -12,7 +12,7 @@ from engine.kernels.lanes import LANES, Lanes, at_most, load, load_codes, multip
 from engine.kernels.norms import L1, L2, L_INFINITY, accumulate, combine
 from engine.kernels.points import Points, point_at
 from engine.kernels.scalars import greater, lesser, nearest_whole
-from engine.kernels.spans import Bytes, Floats, as_floats, part
+from engine.kernels.spans import Bytes, Floats, as_floats, subspan
 from engine.sketch.model import Shape
 
 _LEAST_STEP = 2.0**-100  # So that its inverse is finite.
@@ -31,12 +31,12 @@ def grid_error(norm: int, axes: int) -> float:
 @inline
 def _frame_of(shape: Shape, run: Bytes) -> Floats:
     """The lows, then the step."""
-    return as_floats(part(run, 0, 4 + 4 * shape.tree_axes))
+    return as_floats(subspan(run, 0, 4 + 4 * shape.tree_axes))
 
 
 @inline
 def _codes_of(shape: Shape, run: Bytes, first_row: int) -> Bytes:
-    return part(run, 4 + (4 + first_row) * shape.tree_axes, LANES * shape.tree_axes)
+    return subspan(run, 4 + (4 + first_row) * shape.tree_axes, LANES * shape.tree_axes)
 
 
 @EntryPoint
@@ -44,7 +44,7 @@ def encode_grids(shape: Shape, points: Points, out: Bytes) -> None:
     """Sketch the points, in their order, a run at a time."""
     for start in range(0, len(points.order), shape.run_rows):
         end = lesser(start + shape.run_rows, len(points.order))
-        run = part(out, start // shape.run_rows * shape.run_bytes, shape.run_bytes)
+        run = subspan(out, start // shape.run_rows * shape.run_bytes, shape.run_bytes)
         frame = _frame_of(shape, run)
         extent = _LEAST_STEP
         for axis in range(shape.tree_axes):

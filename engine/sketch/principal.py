@@ -34,7 +34,7 @@ from engine.kernels.lanes import (
     total,
 )
 from engine.kernels.scalars import greater, lesser, low_ones, nearest_whole, quotient
-from engine.kernels.spans import Bytes, Doubles, Floats, Ints, as_bytes, part
+from engine.kernels.spans import Bytes, Doubles, Floats, Ints, as_bytes, subspan
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import PROBE_HEADER, SHIFT, STRETCH_WORDS, sums_stretches
 from engine.sketch.model import Model, Shape
@@ -71,7 +71,7 @@ def encode_coarse(model: Model, point: Point, out: Ints) -> None:
     """Write a row's bias and then its codes, offset by 128. `out` has room for whole lanes."""
     shape = model.shape
     head = coarse_head_of(model, point)
-    codes = as_bytes(part(out, 1, len(out) - 1))
+    codes = as_bytes(subspan(out, 1, len(out) - 1))
     errors = squares = splat_wide(0.0)
     for axis in range(0, len(head), LANES):
         steps = (load_wide(head, axis) - load_wide(model.coarse_centre, axis)) * splat_wide(
@@ -128,7 +128,7 @@ def _write_starts(shape: Shape, probe: Ints, terms: ProbeTerms) -> bool:
 @inline
 def _write_codes(head: Doubles, shift: int, limit: float, probe: Ints, terms: ProbeTerms) -> None:
     probe[SHIFT], terms.scale = shift, 1 << shift
-    codes = as_bytes(part(probe, PROBE_HEADER, len(probe) - PROBE_HEADER))
+    codes = as_bytes(subspan(probe, PROBE_HEADER, len(probe) - PROBE_HEADER))
     errors = head_squares = code_squares = code_sum = splat_wide(0.0)
     for axis in range(0, len(head), LANES):
         steps = load_wide(head, axis)
@@ -190,7 +190,7 @@ def coarse_threshold(shape: Shape, terms: ProbeTerms, reach: float) -> int:
 @inline
 def write_coarse_query(shape: Shape, probe: Ints, terms: ProbeTerms, out: Floats) -> None:
     """What to add to a row's codes to get their gaps from the probe's."""
-    codes = as_bytes(part(probe, PROBE_HEADER, shape.coarse_bytes >> 2))
+    codes = as_bytes(subspan(probe, PROBE_HEADER, shape.coarse_bytes >> 2))
     for axis in range(shape.coarse_bytes):
         out[axis] = -128.0 - terms.scale * (codes[axis] << 56 >> 56)
 

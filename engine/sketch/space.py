@@ -36,7 +36,7 @@ from engine.kernels.distances import (
 from engine.kernels.lanes import LANES, load_wide, multiply_add, only, padded, splat_wide, store, total
 from engine.kernels.norms import L1, float32_slack
 from engine.kernels.scalars import greater, lesser, low_ones
-from engine.kernels.spans import Doubles, Floats, aligned_zeros, part
+from engine.kernels.spans import Doubles, Floats, aligned_zeros, subspan
 from engine.kernels.structs import Struct
 from engine.sketch.model import BITS, PRINCIPAL, ROTATION_STEP, Model, Shape, rotated_room
 
@@ -97,9 +97,9 @@ def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
 def _lay_out(shape: Shape, point: Point) -> None:
     room = point.room
     quarter = len(room) >> 2
-    point.centred = part(room, 0, (shape.dimensions + LANES - 1) & -LANES)
-    point.coordinates = part(room, quarter if shape.rotated_axes else 0, quarter)
-    point.head, point.mixed = part(room, 2 * quarter, quarter), part(room, 3 * quarter, quarter)
+    point.centred = subspan(room, 0, (shape.dimensions + LANES - 1) & -LANES)
+    point.coordinates = subspan(room, quarter if shape.rotated_axes else 0, quarter)
+    point.head, point.mixed = subspan(room, 2 * quarter, quarter), subspan(room, 3 * quarter, quarter)
 
 
 @kernel
@@ -135,7 +135,7 @@ def _embed(model: Model, values: Doubles, is_query: bool, point: Point) -> None:
 @kernel
 def _rotate(rotation: Floats, centred: Doubles, axes: int, out: Doubles) -> None:
     for first in range(0, axes, ROTATION_STEP):
-        weights = part(rotation, first * len(centred), ROTATION_STEP * len(centred))
+        weights = subspan(rotation, first * len(centred), ROTATION_STEP * len(centred))
         # Even and odd dimensions sum apart, so that a step need not wait for the last.
         low_even = high_even = low_odd = high_odd = splat_wide(0.0)
         for j in range(0, len(centred), 2):
@@ -188,7 +188,7 @@ def head_of(shape: Shape, point: Point, axes: int, width: int) -> Doubles:
 
     Two heads are no farther apart than their points.
     """
-    head = part(point.head, 0, (width + LANES - 1) & -LANES)
+    head = subspan(point.head, 0, (width + LANES - 1) & -LANES)
     squares = splat_wide(0.0)
     for axis in range(0, len(head), LANES):
         kept = only(load_wide(point.coordinates, axis), low_ones(axes - axis), splat_wide(0.0))
@@ -205,7 +205,7 @@ def coarse_head_of(model: Model, point: Point) -> Doubles:
     if not model.shape.is_mixed:
         return head
     _rotate(model.mixing, head, model.shape.coarse_bytes, point.mixed)
-    return part(point.mixed, 0, len(head))
+    return subspan(point.mixed, 0, len(head))
 
 
 @kernel

@@ -20,7 +20,7 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, Lanes, lane, splat, store
 from engine.kernels.norms import L2, distances_to
 from engine.kernels.scalars import greater, lesser
-from engine.kernels.spans import Floats, Ints, as_ints, part
+from engine.kernels.spans import Floats, Ints, as_ints, subspan
 from engine.kernels.structs import Struct
 
 LINK, FIRST_RUN, START, END = range(4)
@@ -51,22 +51,22 @@ def entries_of(nodes: np.ndarray) -> np.ndarray:
 
 @inline
 def entry_of(node: Floats, slot: int) -> Ints:
-    return as_ints(part(node, slot * ENTRY_WORDS, ENTRY_WORDS))
+    return as_ints(subspan(node, slot * ENTRY_WORDS, ENTRY_WORDS))
 
 
 @inline
 def bounds_of(shape: NodeShape, node: Floats) -> Floats:
-    return part(node, ENTRY_LINES * LANES, shape.bound_lines * LANES)
+    return subspan(node, ENTRY_LINES * LANES, shape.bound_lines * LANES)
 
 
 @inline
 def spreads_of(shape: NodeShape, node: Floats) -> Floats:
-    return part(node, (ENTRY_LINES + shape.bound_lines) * LANES, SPREAD_LINES * LANES)
+    return subspan(node, (ENTRY_LINES + shape.bound_lines) * LANES, SPREAD_LINES * LANES)
 
 
 @inline
 def centres_of(shape: NodeShape, node: Floats) -> Floats:
-    return part(node, shape.words - shape.axes * LANES, shape.axes * LANES)
+    return subspan(node, shape.words - shape.axes * LANES, shape.axes * LANES)
 
 
 @inline

@@ -11,7 +11,7 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, Lanes, lane, load, maximum, minimum, splat
 from engine.kernels.norms import L2, distances_to
 from engine.kernels.points import Points, point_at
-from engine.kernels.spans import Floats, as_bytes, copy, part
+from engine.kernels.spans import Floats, as_bytes, copy, subspan
 from engine.trees.nodes import NodeShape, bounds_of, empty_intervals, stretch_intervals
 
 _SHELL_LINES = 2 * LANES
@@ -23,12 +23,12 @@ def bound_lines(axes: int) -> int:
 
 @inline
 def vantage_points_of(shape: NodeShape, bounds: Floats) -> Floats:
-    return part(bounds, 0, shape.axes * LANES)
+    return subspan(bounds, 0, shape.axes * LANES)
 
 
 @inline
 def _shells_of(shape: NodeShape, bounds: Floats) -> Floats:
-    return part(bounds, shape.axes * LANES, _SHELL_LINES * LANES)
+    return subspan(bounds, shape.axes * LANES, _SHELL_LINES * LANES)
 
 
 @inline

@@ -17,7 +17,7 @@ from engine.kernels.scalars import (
     rank_of,
     ranked,
 )
-from engine.kernels.spans import Floats, Ints, Longs, as_bytes, as_ints, part
+from engine.kernels.spans import Floats, Ints, Longs, as_bytes, as_ints, subspan
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import TILE_ROWS
 from engine.search.allowance import PAGES_PER_HIT, can_afford, spare_pages
@@ -131,7 +131,7 @@ def _defer_tile(task: Task, budget: Budget, query: Query, tile: Ints, first: int
         mask, at = mask & mask - 1, at + each
     mask, at, count = survivors, 0, budget.count
     while mask:
-        row, own = lowest_one(mask), as_bytes(part(codes, at, each))
+        row, own = lowest_one(mask), as_bytes(subspan(codes, at, each))
         bound = coarse_lower_bound(shape, tile[row], own, budget.coarse_query, query.probe.terms)
         budget.deferred[count] = ranked(bound, first + row)
         mask, at, count = mask & mask - 1, at + each, count + 1
@@ -146,7 +146,7 @@ def defer_survivors(task: Task, budget: Budget, scanner: Scanner, member: int, s
     words = tile_words(shape)
     for index in range(0, refiner.mask_words, 2):
         first = payload_of(refiner.masks[index + 1])
-        tile = part(as_ints(scanner.run), quotient(first - start, TILE_ROWS) * words, words)
+        tile = subspan(as_ints(scanner.run), quotient(first - start, TILE_ROWS) * words, words)
         _defer_tile(task, budget, query, tile, first, refiner.masks[index])
     refiner.mask_words = 0
     if budget.count > lesser(budget.most_kept + (budget.most_kept >> 1), MOST_DEFERRED - shape.run_rows):

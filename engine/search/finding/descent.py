@@ -9,7 +9,7 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.heaps import push, sink
 from engine.kernels.lanes import ALL_LANES, LANES, Lanes, at_most, lane, least_lane, load, only, splat, store
 from engine.kernels.scalars import count_ones, lowest_one, payload_of, rank_of, ranked
-from engine.kernels.spans import Floats, Ints, Longs, part, prefetch
+from engine.kernels.spans import Floats, Ints, Longs, prefetch, subspan
 from engine.kernels.structs import Struct
 from engine.pager.state import Cursor
 from engine.search.admission import allowed_between, overlaps
@@ -92,7 +92,7 @@ def _open(task: Task, descent: Descent, query: Query, number: int, at: int) -> N
         prefetch(node, line)
     bounds, kept = (
         bounds_for(task, node, query),
-        part(descent.open_nodes, at * OPEN_NODE_WORDS, OPEN_NODE_WORDS),
+        subspan(descent.open_nodes, at * OPEN_NODE_WORDS, OPEN_NODE_WORDS),
     )
     store(kept, _BOUNDS, bounds)
     store(kept, _KEYS, _keys_for(task, node, query, bounds))
@@ -139,7 +139,7 @@ def descend(task: Task, descent: Descent, scanner: Scanner, seeds: Seeds, member
                 push(heap, size, ranked(-1.0 - at if is_diving else 0.0, at))
             size, ever_opened, link = size + 1, ever_opened + 1, -1
         at = payload_of(heap[0]) if uses_heap else size - 1
-        node = part(descent.open_nodes, at * OPEN_NODE_WORDS, OPEN_NODE_WORDS)
+        node = subspan(descent.open_nodes, at * OPEN_NODE_WORDS, OPEN_NODE_WORDS)
         left = unvisited[at] & at_most(load(node, _BOUNDS), splat(query.reach.length))
         if not left:
             size -= 1

@@ -2,7 +2,7 @@
 
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.scalars import low_ones, lowest_one, payload_of, quotient
-from engine.kernels.spans import Floats, Ints, Longs, as_ints, part
+from engine.kernels.spans import Floats, Ints, Longs, as_ints, subspan
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import TILE_ROWS
 from engine.pager.reading import read
@@ -55,8 +55,8 @@ def _scan_packed(
         packer.members[count] = members[index]
         count += wanted[members[index]] & slots != 0
     chosen, tile, masks = (
-        part(packer.members, 0, count),
-        part(packer.tile, 0, tile_words(shape)),
+        subspan(packer.members, 0, count),
+        subspan(packer.tile, 0, tile_words(shape)),
         packer.masks,
     )
     first_page, last_page = pages_under(task.segment.file, start, end - start)

@@ -4,7 +4,7 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import ALL_LANES, LANES, Lanes, at_most, maximum, splat, store_ranked
 from engine.kernels.norms import length_of, reduced_length
 from engine.kernels.scalars import count_ones, lesser
-from engine.kernels.spans import Bytes, Floats, Ints, Longs, as_ints, part, prefetch
+from engine.kernels.spans import Bytes, Floats, Ints, Longs, as_ints, prefetch, subspan
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import TILE_ROWS, WORDS_AHEAD, survivors_of_four, survivors_of_one
 from engine.pager.ahead import CACHE_LINE
@@ -74,7 +74,7 @@ def _scan_grid(task: Task, scanner: Scanner, query: Query, run: Bytes, start: in
     shape = task.segment.model.shape
     for line in range(CACHE_LINE, lesser(len(run), _GRID_BYTES_AHEAD), CACHE_LINE):
         prefetch(run, line)
-    offsets, error = part(scanner.offsets, 0, shape.tree_axes), grid_step(shape, run) * shape.grid_error
+    offsets, error = subspan(scanner.offsets, 0, shape.tree_axes), grid_step(shape, run) * shape.grid_error
     offsets_from(shape, run, query.probe.point, scanner.offsets)
     limit = reduced_length(shape.norm, query.reach.length + error)
     for tile in range(start, end, TILE_ROWS):
@@ -123,7 +123,7 @@ def _scan_tiles(task: Task, scanner: Scanner, run: Ints, start: int, end: int, m
     for first in range(start, end, TILE_ROWS):
         allowed = allowed_bits(task.filter, first, end)
         if allowed:
-            tile = part(run, ((first - start) >> 6) * words, words)
+            tile = subspan(run, ((first - start) >> 6) * words, words)
             # For a lone query, the scan itself asks for all but the biases.
             for line in range(0, TILE_ROWS if len(members) < 4 else words, CACHE_LINE >> 2):
                 prefetch(tile, line + WORDS_AHEAD)

@@ -10,7 +10,7 @@ from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, at_most, load, minimum, splat, store
 from engine.kernels.norms import L2, accumulate, length_of, reduced_length
 from engine.kernels.scalars import greater, lesser, low_ones, lowest_one, quotient
-from engine.kernels.spans import Floats, Longs, part
+from engine.kernels.spans import Floats, Longs, subspan
 from engine.kernels.structs import Struct
 from engine.pager.counter import CACHE_MISSES, LEAF_PAGES, LEAF_ROWS, close_tally
 from engine.search.measuring import Measurer, load_row, measure_candidates
@@ -65,7 +65,7 @@ def _compare_four(
 ) -> None:
     """The reduced length from each of four points to every row, in a quarter of `out` each."""
     for first in range(0, quotient(len(sheet), dimensions), LANES):
-        group = part(sheet, first * dimensions, LANES * dimensions)
+        group = subspan(sheet, first * dimensions, LANES * dimensions)
         to_a = to_b = to_c = to_d = splat(0.0)
         for axis in range(dimensions):
             rows = load(group, axis * LANES)
@@ -135,7 +135,7 @@ def screen_listed(
     most = lesser(greater(quotient(_SHEET_FLOATS, dimensions) & -LANES, LANES), MOST_SHEET_ROWS)
     for first in range(0, len(listed), most):
         rows = lesser(most, len(listed) - first)
-        sheet = part(screen.sheet, 0, ((rows + 15) & -LANES) * dimensions)
+        sheet = subspan(screen.sheet, 0, ((rows + 15) & -LANES) * dimensions)
         _copy_sheet(task, measurer, queries[0], point, sheet, first, rows)
         note_work(measurer.watch, task.segment.file, 4 * len(sheet) * len(queries))
         for member in range(0, len(queries), 4):
@@ -151,7 +151,7 @@ def screen_listed(
             for number in range(lesser(4, len(queries) - member)):
                 query, reduced = (
                     queries[member + number],
-                    part(out, number * MOST_SHEET_ROWS, MOST_SHEET_ROWS),
+                    subspan(out, number * MOST_SHEET_ROWS, MOST_SHEET_ROWS),
                 )
-                _take_nearest(task, measurer, query, screen.slack, reduced, part(listed, first, rows))
+                _take_nearest(task, measurer, query, screen.slack, reduced, subspan(listed, first, rows))
     _finish(task, measurer, queries, shared_pages)

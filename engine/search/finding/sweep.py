@@ -6,7 +6,7 @@ A sweep is only as quick as its reaches are tight, so a short descent seeds each
 from engine.kernels.compiler import kernel
 from engine.kernels.lanes import ALL_LANES, LANES, at_most, splat
 from engine.kernels.scalars import lowest_one
-from engine.kernels.spans import Floats, Ints, Longs, part
+from engine.kernels.spans import Floats, Ints, Longs, subspan
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import TILE_ROWS
 from engine.pager.counter import NODE_PAGES, count_pages
@@ -52,7 +52,7 @@ def _open(
     segment, wanted = task.segment, 0
     node = read_node(segment, queries[members[0]].tally, sweep.cursor, number)
     first_page, last_page = node_pages(segment, number)
-    copy_entries(node, part(sweep.entries, depth * ENTRIES_WORDS, ENTRIES_WORDS))
+    copy_entries(node, subspan(sweep.entries, depth * ENTRIES_WORDS, ENTRIES_WORDS))
     for index in range(len(members)):
         query = queries[members[index]]
         count_pages(query.tally, NODE_PAGES, first_page, last_page)
@@ -87,10 +87,13 @@ def run_sweep(task: Task, sweep: Sweep, scanner: Scanner, seeds: Seeds, count: i
             depth += 1
             if depth + 1 >= MAX_HEIGHT:
                 refuse_node(segment, link)
-            members, masks = part(sweep.members, depth * room, count), part(sweep.masks, depth * room, count)
+            members, masks = (
+                subspan(sweep.members, depth * room, count),
+                subspan(sweep.masks, depth * room, count),
+            )
             wanted = _open(task, sweep, scanner.queries, seeds, link, depth, members, masks)
             if len(task.filter.allowed) and has_tiles(segment.model.shape):
-                entries = part(sweep.entries, depth * ENTRIES_WORDS, ENTRIES_WORDS)
+                entries = subspan(sweep.entries, depth * ENTRIES_WORDS, ENTRIES_WORDS)
                 packed = runs_worth_packing(task, entries, wanted, count)
                 if packed:
                     scan_packed_runs(task, sweep.packer, scanner, entries, packed, members, masks)
@@ -101,13 +104,13 @@ def run_sweep(task: Task, sweep: Sweep, scanner: Scanner, seeds: Seeds, count: i
             continue
         slot = lowest_one(sweep.unvisited[depth])
         sweep.unvisited[depth] ^= 1 << slot
-        members, masks = part(sweep.members, depth * room, room), part(sweep.masks, depth * room, room)
-        chosen, count = part(sweep.members, (depth + 1) * room, room), 0
+        members, masks = subspan(sweep.members, depth * room, room), subspan(sweep.masks, depth * room, room)
+        chosen, count = subspan(sweep.members, (depth + 1) * room, room), 0
         for index in range(sweep.counts[depth]):
             chosen[count] = members[index]
             count += masks[index] >> slot & 1
-        entry = entry_of(part(sweep.entries, depth * ENTRIES_WORDS, ENTRIES_WORDS), slot)
+        entry = entry_of(subspan(sweep.entries, depth * ENTRIES_WORDS, ENTRIES_WORDS), slot)
         link = entry[LINK]
         if link < 0:
-            scan_run(task, scanner, entry, part(chosen, 0, count))
+            scan_run(task, scanner, entry, subspan(chosen, 0, count))
     refine_survivors(task, scanner.refiner)
