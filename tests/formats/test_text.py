@@ -69,6 +69,9 @@ def test_a_table_reads_the_same_however_it_was_saved(read, save, text):
         ("# rows: 100\nx y z\n1 2 3\n", [[1, 2, 3]]),
         ("Source: NOAA; public\n1, 2, 3\n", [[1, 2, 3]]),
         ("x,y\n", []),
+        ("A title\n\n1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("# some points\n1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("A title\n1.5,2\n3,4\n", [[1.5, 2], [3, 4]]),
         ("x,y\n+1,−.5\n", [[1, -0.5]]),
     ],
 )
@@ -102,6 +105,18 @@ def test_small_files(read, save, text, rows):
         ('v\n"[1, 2]"\n"[3, 4"\n', {}, "line 3.*whole list"),
         ("x,y\n1,1\n,\n2,2\n", {}, "missing.*line 3"),
         ("x\n1\n", {"quote": "'"}, "quote="),
+        ("x\n75,9\n12,5\n", {}, "line 2 .*decimal="),
+        ("x\n75,9\n12,5\n", {"header": True}, "line 2 .*decimal="),
+        ("# x\n\n-75,9\n\n12,5\n", {}, "line 3 .*decimal="),
+        ('Title\n"mass, kg"\n1.075,9\n12,5\n', {}, "line 3 .*decimal="),
+        ("people\n1,234,567\n12,500,100\n", {}, "line 2 .*thousands"),
+        ("75,09\n12,50\n", {}, "line 1 .*decimal="),
+        ("Survey, spring\n# k;x\na;2,5\nb;4,5\n", {"keys": "1"}, "line 3 .*separator="),
+        ("Survey, spring\n# k x\na 2,5\nb 4,5\n", {"keys": "1"}, "line 3 .*separator="),
+        ("# a,,,1\nb,1,2,3\n", {"keys": "1"}, "line 1 may be a comment or a row"),
+        ("#\tNA\tNA\nb\t1\t2\n", {"keys": "1"}, "line 1 may be a comment or a row"),
+        ("# Survey, 2020\nb,1\n", {"keys": "1"}, "line 1 may be a comment or a row"),
+        ("# k,x,y,z\n# a,,,1\nb,1,2,3\n", {"keys": "k"}, "missing.*line 2"),
         ("x\n1\n", {"skip": -1}, "skip="),
         ("#DIV/0!,2\n3,4\n5,6\n", {}, "line 1"),
         ("NA,NA\n3,4\n5,6\n", {}, "missing.*line 1"),
@@ -139,10 +154,21 @@ def test_options_settle_doubts(read, save):
     assert read(save("Run 7 2024\n1 2\n3 4\n"), skip=1).rows == [[1, 2], [3, 4]]
     assert read(save("Buoys, east\nx,y\n1,2\n"), skip=1, columns="x,y").rows == [[1, 2]]
     assert read(save("1,5\n2,5\n"), decimal=",").rows == [[1.5], [2.5]]
+    assert read(save("x\n75,9\n12,5\n"), decimal=",").rows == [[75.9], [12.5]]
+    assert read(save("x\n75,9\n12,5\n"), separator=",").rows == [[75, 9], [12, 5]]
+    for skip, numbers in ((0, [1]), (1, [0])):
+        assert read(save("# a,,,1\nb,1,2,3\n"), keys="1", skip=skip, missing="drop").numbers == numbers
     doubtful = save('k,x\n"a,1\nb",2\n')
     assert read(doubtful, keys="k", quote="none").keys == ['"a', 'b"']
     assert read(doubtful, keys="k", quote='"').keys == ["a,1\nb"]
     assert read(save("x:y\n1:2\n"), separator=":").rows == [[1, 2]]
+
+
+@pytest.mark.parametrize("separator", ";\t| ")
+@pytest.mark.parametrize("title", ["Survey, spring", "Survey, spring, north"])
+def test_a_title_with_commas_over_a_commented_header(read, save, title, separator):
+    text = "x;y\n1,5;2,5\n3,5;4,5\n".replace(";", separator)
+    assert read(save(f"{title}\n# {text}"), columns="x,y").rows == [[1.5, 2.5], [3.5, 4.5]]
 
 
 def test_what_was_assumed_is_reported(read, save):
@@ -299,6 +325,12 @@ def test_json_lines(read, save):
 def test_a_mistake_in_json_lines(read, save, last, message):
     with pytest.raises(InvalidInputError, match=message):
         read(save(f'{{"v": [1, 2], "a": 0.5}}\n\n{last}\n', "a.jsonl"), attributes="a")
+
+
+@pytest.mark.parametrize("values", [[[None, None], [None], [], None], [{"b": [[None, None], [None]]}] * 2])
+def test_json_lists_of_nulls_keep_their_length(read, save, values):
+    text = "".join(json.dumps({"v": [1, 2], "a": value}) + "\n" for value in values)
+    assert read(save(text, "a.jsonl"), columns="v", attributes="a").attributes == {"a": values}
 
 
 def test_a_query_file_is_read_like_the_build_file(read, save):

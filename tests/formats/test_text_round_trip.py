@@ -8,7 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from engine.errors import InvalidInputError
@@ -89,7 +89,6 @@ def check(path, table, header, /, **options):
 @given(tables(AWKWARD), WRITERS, DIALECTS, st.booleans())
 def test_no_table_is_misread(save, table, writer, dialect, header):
     text = writer(table, *dialect, header)
-    assume(not text.startswith("# "))  # Without numbers, that is a comment, and is reported as one.
     try:
         check(save(text), table, header)
     except InvalidInputError as error:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from engine.formats.text.cells import GAPS, is_numeric
 from engine.formats.text.lines import TextTable
-from engine.formats.text.quoting import BLANKS, is_comment, unquoted
+from engine.formats.text.quoting import BLANKS, is_comment
 from engine.formats.text.sample import CONVINCING, Row, Sample
 
 
@@ -16,7 +16,7 @@ def find_header(
     """The header, if there is one, and the place in the sample of the first row."""
     rows = sample.rows
     # A vocabulary has the token #.
-    starts = (i for i, row in enumerate(rows) if not is_comment(row.text) or _has_numbers(sample, row))
+    starts = (i for i, row in enumerate(rows) if not is_comment(row.text) or _is_row(sample, row))
     fitting = (i for i in starts if sample.fits(rows[i]) and not _is_padded_title(sample, rows[i]))
     top = next(fitting if titles else starts, 0)
     # Empty rows are rows, unless they set off a title.
@@ -39,13 +39,18 @@ def find_header(
         lines = sorted({skipped[0].line, skipped[-1].line})
         table.note(f"skipped line{'s' * (len(lines) - 1)} {' to '.join(map(str, lines))} above the table")
     if found is None:
+        row = rows[top]
+        remark = row.text.startswith("# ") and sample.separator != BLANKS
+        if titles and is_comment(row.text) and (remark or not _has_numbers(sample, row)):
+            advice = f"Set skip={row.line} or skip={row.line - 1} (--skip)."
+            raise table.refusal(row.line, f"may be a comment or a row. {advice}")
         table.doubtful_title = next(
             (row.line for row in skipped if _is_padded_title(sample, row) and sample.fits(row)), None
         )
         return None, top
     if not header and is_comment(rows[found].text):
         table.note(f"took the comment on line {rows[found].line} for column names")
-    row = _uncommented(sample, rows[found])
+    row = sample.uncommented(rows[found])
     return row._replace(cells=[""] * _lacks_first_name(sample, row) + row.cells), found + 1
 
 
@@ -54,6 +59,13 @@ def _has_numbers(sample: Sample, row: Row) -> bool:
     numbers = 2 * sum(map(is_numeric, values))
     commented = sample.separator == BLANKS and values[:1] == ["#"]
     return numbers >= len(sample.numeric) and numbers > len(values) and sample.fits(row) and not commented
+
+
+def _is_row(sample: Sample, row: Row) -> bool:
+    """Whether a line has the table's numbers, or gaps for them."""
+    cells = sample.numbers(row)
+    gappy = bool(cells) and sample.fits(row) and all(cell in GAPS or is_numeric(cell) for cell in cells)
+    return gappy or _has_numbers(sample, row)
 
 
 def _is_padded_title(sample: Sample, row: Row) -> bool:
@@ -73,7 +85,7 @@ def _may_be_a_row(sample: Sample, row: Row, above_header: bool) -> bool:
 
 
 def _is_worded(sample: Sample, row: Row) -> bool:
-    row = _uncommented(sample, row)
+    row = sample.uncommented(row)
     cells = sample.numbers(row)
     # Only the first column, of row labels, may lack a name.
     named = not cells or (all(cells[1:]) and not GAPS.issuperset(cells))
@@ -88,9 +100,13 @@ def _worded_header(sample: Sample, limit: int) -> int | None:
     found = [i for i in range(first) if _is_worded(sample, rows[i])]
     bare = [i for i in found if not is_comment(rows[i].text)]
     if not bare or first == len(rows):
-        return bare[0] if bare else first - 1 if first - 1 in found else None
+        # A comment has names only if nothing but rows follows it.
+        last = [i for i in found[-1:] if all(_is_row(sample, row) for row in rows[i + 1 : first])]
+        return next(iter(bare or last), None)
     # Of several in a row, the first has the names and the rest are units or mistakes.
     header = bare.pop()
+    if sample.separator == BLANKS and ", " in rows[header].text:  # Prose, so a comment below has the names.
+        return found[-1]
     while bare and rows[bare[-1]].line == rows[header].line - 1 and sample.separator != BLANKS:
         header = bare.pop()
     return header
@@ -154,10 +170,3 @@ def _lacks_first_name(sample: Sample, row: Row) -> bool:
     counted = labels == [str(number + 1) for number in range(len(labels))]
     named = 0 not in sample.numeric and (sample.separator != BLANKS or row.text[0] == '"')
     return (counted or named) and not any(map(is_numeric, row.cells))
-
-
-def _uncommented(sample: Sample, row: Row) -> Row:
-    """The row without the "# " that numpy.savetxt puts before a header."""
-    if not row.text.startswith("# "):
-        return row
-    return row._replace(cells=[unquoted(cell.strip()) for cell in sample.syntax.split(row.text[2:])])

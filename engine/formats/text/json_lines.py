@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 import pyarrow.json
@@ -21,7 +20,8 @@ class JsonLines(TextTable):
         super().__init__(file, compression)
         self._schema = pa.schema([])
         for block in self._rows():
-            found = pa.schema(_dates_as_text(pa.struct(self._parse(block, None).schema)))
+            # Arrow takes text that looks like a date for one, which would change a key.
+            found = pa.schema(_as_text(pa.struct(self._parse(block, None).schema), pa.types.is_timestamp))
             try:
                 self._schema = pa.unify_schemas([self._schema, found], promote_options="permissive")
             except pa.ArrowTypeError as error:
@@ -36,8 +36,10 @@ class JsonLines(TextTable):
         return (block for block in blocks if len(block.lines))
 
     def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
+        # Arrow 21 loses items from lists of the type null.
+        schema = pa.schema(_as_text(pa.struct(self._schema), pa.types.is_null))
         for block in self._rows():
-            batch = self._parse(block, self._schema)
+            batch = self._accounted(self._parse(block, schema), block)
             for position, _ in wanted:
                 # Arrow would round it to fit beside fractions, or beyond 64 bits.
                 name = json.dumps(self.names[position], ensure_ascii=False).encode()
@@ -46,25 +48,27 @@ class JsonLines(TextTable):
                     if (value := int(match[0][len(name) :].strip(b" \t:,}"))) != float(value):
                         line = block.lines[block.offsets.searchsorted(match.start()) - 1]
                         raise self.refusal(line, f"has {value}, which a float would round. Put it in quotes.")
-            yield len(batch), [batch.column(position) for position, _ in wanted]
+            yield len(batch), [_retyped(batch.column(p), self.types[p]) for p, _ in wanted]
 
-    def _parse(self, block: Records, schema: pa.Schema | None) -> Any:
+    def _parse(self, block: Records, schema: pa.Schema | None) -> pa.Table:
         # As one piece, so that the row in Arrow's message counts from the block's start.
         read = pa.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1)
         try:
-            table = pa.json.read_json(pa.py_buffer(block.data), read, pa.json.ParseOptions(schema))
+            return pa.json.read_json(pa.py_buffer(block.data), read, pa.json.ParseOptions(schema))
         except pa.ArrowInvalid as error:
             cause, _, row = str(error).removeprefix("JSON parse error: ").partition(" in row ")
             line = block.lines.take(int(row) if row.isdigit() else 0, mode="clip")
             advice = "Put one object on each line, and give each field one type."
             raise self.refusal(line, f"cannot be read as JSON Lines: {cause.rstrip('.')}. {advice}") from None
-        return self._accounted(table, block)
 
 
-def _dates_as_text(kind: pa.DataType) -> pa.DataType:
-    """Arrow takes text that looks like a date for one, which would change a key."""
+def _retyped(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    return column if column.type == kind else pa.array(column.to_pylist(), kind)
+
+
+def _as_text(kind: pa.DataType, replaced: Callable[[pa.DataType], bool]) -> pa.DataType:
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_dates_as_text(field.type)) for field in kind])
+        return pa.struct([field.with_type(_as_text(field.type, replaced)) for field in kind])
     if pa.types.is_list(kind):
-        return pa.list_(_dates_as_text(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind
+        return pa.list_(_as_text(kind.value_type, replaced))
+    return pa.string() if replaced(kind) else kind

@@ -8,7 +8,7 @@ from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from engine.errors import InvalidInputError
-from engine.formats.text.cells import GAPS, is_numeric
+from engine.formats.text.cells import GAPS, is_numeric, is_vector
 from engine.formats.text.lines import BLOCK_BYTES, TextTable
 from engine.formats.text.quoting import BLANKS, Syntax, is_comment, unquoted
 
@@ -74,9 +74,35 @@ class Sample:
         """What a row has where the table has numbers."""
         return [row.cells[position] for position in self.numeric if position < len(row.cells)]
 
+    def uncommented(self, row: Row) -> Row:
+        """The row without the "# " that numpy.savetxt puts before a header."""
+        if not row.text.startswith("# "):
+            return row
+        return row._replace(cells=[unquoted(cell.strip()) for cell in self.syntax.split(row.text[2:])])
+
+    @cached_property
+    def above(self) -> Row | None:
+        """The nearest line above the first numbers, be it a comment."""
+        rows = (row for row in reversed(self.rows) if row.line < self.usual[0].line)
+        return next((row for row in rows if any(row.cells) and not GAPS.issuperset(row.cells)), None)
+
+    def may_be_one_column(self) -> bool:
+        """Whether the commas may be inside numbers: under one name, or before a zero as in 7,05."""
+        texts, above = [row.text.strip() for row in self.usual], self.above
+        if self.width < 2 or not all(is_numeric(text) and not is_vector(text) for text in texts):
+            return False
+        if above and (len(above.cells) > 1 or re.fullmatch(r"[-+.;|\s0-9]+", above.text)):
+            return False
+        # A blank line sets off a title, unless it follows every line.
+        first, second = self.usual[0].line, self.usual[:2][-1].line
+        near = above and first - above.line in (1, second - first)
+        named = above and near and not (is_comment(above.text) and len(above.text.split()) != 2)
+        return bool(named) or any(re.search(",0[0-9]", text) for text in texts)
+
     def is_beyond_doubt(self) -> bool:
         """Whether there is a header over even rows, whose text has no numbers with blanks between them."""
         even = self.width > 1 and not any(self.objections[:-2]) and self.usual[0] is not self._table[0]
+        even = even and not (self.above and is_comment(self.above.text))
         return even and not re.search("[0-9][ \t]+[-+.0-9]", "|".join(self.usual[-1].cells))
 
     @cached_property
@@ -86,10 +112,14 @@ class Sample:
         uneven = sum(not self.fits(row) for row in self._table[first:])
         only_padding = blanks and bool(re.search(r"[^ ][,;|] | [;|] |^[^ ]*\t[^ ]*$", last.text))
         above = self._table[first - 1]
-        no_header = first > 0 and not (self.fits(above) and not re.search(r"[0-9]\.[0-9]", above.text))
+        commented = bool(
+            self.above and is_comment(self.above.text) and self.fits(self.uncommented(self.above))
+        )
+        bare = self.fits(above) and not re.search(r"[0-9]\.[0-9]", above.text)
+        no_header = first > 0 and not (bare or commented)
         text = sum(not (is_numeric(cell) or cell in GAPS) for cell in last.cells) if self.numeric else 0
-        # Blanks are so common inside cells that they yield, except before a list of fractions.
-        yields = blanks and not re.match(r"-?[0-9]*\.[0-9]+,", last.cells[-1])
+        # Blanks are so common inside cells that they yield, unless they split names or precede a list.
+        yields = blanks and not (commented and first) and not re.match(r"-?[0-9]*\.[0-9]+,", last.cells[-1])
         return not self.numeric, self.filled < 2, uneven, only_padding, no_header, text, yields
 
 
@@ -114,6 +144,12 @@ def take_sample(
     best, *rivals = sorted(samples, key=lambda each: each.objections) if len(samples) > 1 else samples
     if not any(any(row.cells) for row in best.rows):
         raise InvalidInputError(f"{source.file} has no rows. Check that it is the right file.")
+    if best.separator == "," and not (separator or decimal) and best.may_be_one_column():
+        raise source.refusal(
+            best.usual[0].line,
+            f"({best.usual[0].text[:40]!r}) may be one number or several. Set decimal=',' (--decimal) "
+            "or separator=',' (--separator), or remove the thousands separators.",
+        )
     for rival in rivals:
         *shape, text_cells, _ = best.objections
         *other_shape, _, yields = rival.objections
