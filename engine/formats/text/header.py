@@ -123,7 +123,9 @@ def _other_header(table: TextTable, sample: Sample, top: int, certain: bool) -> 
         table.note(f"took the numbers on line {row.line} for column names")
         return top
     worded = top and not (is_comment(above.text) or any(map(is_numeric, above.cells)))
-    if worded and sample.separator != BLANKS and above.filled >= max(2, sample.filled - 1):
+    # A title has blanks after its commas. Names over twice as many values may mean decimal commas.
+    fewest = max(2, sample.filled - 1) if f"{sample.separator} " in above.text else 2
+    if worded and sample.separator != BLANKS and above.filled >= fewest:
         raise table.refusal(
             above.line,
             f"has {above.filled} names, but line {row.line} has {len(row.cells)} values. "

@@ -8,7 +8,7 @@ from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from engine.errors import InvalidInputError
-from engine.formats.text.cells import GAPS, is_numeric, is_vector
+from engine.formats.text.cells import GAPS, NUMBER, is_numeric, is_vector
 from engine.formats.text.lines import BLOCK_BYTES, TextTable
 from engine.formats.text.quoting import BLANKS, Syntax, is_comment, unquoted
 
@@ -19,6 +19,8 @@ _SEPARATORS = ("\t", ";", "|", ",", BLANKS)
 # The longer the rows, the fewer are needed for a sample.
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CHARACTERS = 12, 200, 1 << 15
 _HEAD_BYTES = 1 << 18
+# A blank counts only before a fraction, since "room 12" is an ordinary label.
+_SWALLOWED = re.compile(rf"[^,;|\t]+([,;|\t]| (?=-?[0-9]*\.[0-9])) *(?:{NUMBER.pattern})")
 
 
 class Row(NamedTuple):
@@ -87,17 +89,29 @@ class Sample:
         return next((row for row in rows if any(row.cells) and not GAPS.issuperset(row.cells)), None)
 
     def may_be_one_column(self) -> bool:
-        """Whether the commas may be inside numbers: under one name, or before a zero as in 7,05."""
+        """Whether the separators may be inside numbers: under one name, or before a zero as in 7,05."""
         texts, above = [row.text.strip() for row in self.usual], self.above
         if self.width < 2 or not all(is_numeric(text) and not is_vector(text) for text in texts):
             return False
-        if above and (len(above.cells) > 1 or re.fullmatch(r"[-+.;|\s0-9]+", above.text)):
+        if above and (above.filled > 1 or re.fullmatch(r"[-+.;|\s0-9]+", above.text)):
             return False
         # A blank line sets off a title, unless it follows every line.
         first, second = self.usual[0].line, self.usual[:2][-1].line
         near = above and first - above.line in (1, second - first)
         named = above and near and not (is_comment(above.text) and len(above.text.split()) != 2)
         return bool(named) or any(re.search(",0[0-9]", text) for text in texts)
+
+    def swallowed_separator(self) -> str | None:
+        """Without a header: another separator, if every label seems to end with it and the first number."""
+        if self.usual[0] is not self._table[0] and not self.objections[4]:
+            return None
+        for position in range(self.width - 1):
+            if position + 1 in self.numeric and (position == 0 or position not in self.numeric):
+                labels = [row.written[position].strip() for row in self.usual]
+                found = [None if NUMBER.fullmatch(label) else _SWALLOWED.fullmatch(label) for label in labels]
+                if all(found) and found[0]:
+                    return found[0][1]
+        return None
 
     def is_beyond_doubt(self) -> bool:
         """Whether there is a header over even rows, whose text has no numbers with blanks between them."""
@@ -144,19 +158,22 @@ def take_sample(
     best, *rivals = sorted(samples, key=lambda each: each.objections) if len(samples) > 1 else samples
     if not any(any(row.cells) for row in best.rows):
         raise InvalidInputError(f"{source.file} has no rows. Check that it is the right file.")
-    if best.separator == "," and not (separator or decimal) and best.may_be_one_column():
+    if best.separator in ", " and not (separator or decimal) and best.may_be_one_column():
         raise source.refusal(
             best.usual[0].line,
             f"({best.usual[0].text[:40]!r}) may be one number or several. Set decimal=',' (--decimal) "
-            "or separator=',' (--separator), or remove the thousands separators.",
+            f"or separator={best.separator!r} (--separator), or remove the thousands separators.",
         )
+    others = [] if separator or not rivals else [best.swallowed_separator()]
     for rival in rivals:
         *shape, text_cells, _ = best.objections
         *other_shape, _, yields = rival.objections
         as_good = shape == other_shape and len(rival.numeric) >= len(best.numeric) and not yields
         if (as_good and (text_cells or rival.separator == "\t")) or best.objections == rival.objections:
-            complaint = f"can be split at {best.separator!r} or at {rival.separator!r}."
-            raise source.refusal(best.usual[0].line, f"{complaint} Say which with separator= (--separator).")
+            others.append(rival.separator)
+    if other := next(filter(None, others), None):
+        complaint = f"can be split at {best.separator!r} or at {other!r}."
+        raise source.refusal(best.usual[0].line, f"{complaint} Say which with separator= (--separator).")
     return best
 
 
