@@ -12,7 +12,7 @@ from pyarrow import csv
 
 from engine.formats.text import cells
 from engine.formats.text.dialect import Sniffed
-from engine.formats.text.lines import BLOCK_BYTES, BOM, Records, read_ahead
+from engine.formats.text.lines import BLOCK_BYTES, BOM, CACHED_BYTES, Records, read_ahead
 from engine.formats.text.quoting import BLANKS, StrayQuoteError, Syntax, is_comment, unquoted
 
 _TEXT, _NOT_UTF8 = pa.string(), b"\xff"
@@ -37,18 +37,27 @@ class Delimited(Sniffed):
                 return False
         return syntax.quoted
 
+    @cached_property
+    def _unjoined(self) -> set[tuple[int, ...]]:
+        """The first line and size of blocks whose quotes an earlier pass found to close on their lines."""
+        return set()
+
     def _syntax_of(self, block: Records) -> Syntax:
         return self._syntax._replace(quoted=b'"' in block.data and self._quotes_enclose)
 
     def _join(self, lines: Records, more: bool) -> Records:
         syntax = self._syntax_of(lines)
-        if not syntax.quoted:
+        place = (*lines.lines[:1].tolist(), len(lines.data))
+        if not syntax.quoted or place in self._unjoined:
             return lines
         try:
             block = syntax.join(lines, more)
         except StrayQuoteError as error:
             complaint = f"has a quote that does not close its cell. {_QUOTE_ADVICE}; otherwise correct it."
             raise self.refusal(error.args[0], complaint) from None
+        if len(block.data) == len(lines.data) and len(block.lines) == len(lines.lines):
+            self._unjoined.add(place)
+            return lines
         starts = lines.offsets.searchsorted(block.offsets)
         for record in () if self._surely_quoted else np.flatnonzero(np.diff(starts) > 1):
             first, last = starts[record], starts[record + 1] - 1
@@ -114,39 +123,50 @@ class Delimited(Sniffed):
     def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
         if (line := self.doubtful_title) and (0, _TEXT) in wanted:
             raise self.refusal(line, f"may be a title or a row. Set skip={line} or skip={line - 1} (--skip).")
-        number = pa.float64()
-        types = {position: number for position, _ in wanted}
-        types |= {position: _TEXT for position, kind in wanted if kind != number}
-        summed = next((i for i, (_, kind) in enumerate(wanted) if kind == number), None)
-        rows, total, last = 0, 0.0, None
-        for block in read_ahead(self._records()):
-            try:
-                batch = self._parse(block, types)
-            except pa.ArrowInvalid:  # A comment, an uneven row, or a cell that is no plain number.
-                if not len((block := self._evened(block)).lines):
-                    continue
-                batch = self._parse(block, dict.fromkeys(types, _TEXT))
-            columns = [self._typed(batch[position], position, kind, block) for position, kind in wanted]
+        rows = 0
+        for block, columns in self._parsed(wanted):
             rows += len(block.lines)
-            if summed is not None:
-                total += pc.sum(columns[summed].filter(pc.is_finite(columns[summed])), min_count=0).as_py()
-                last = columns[summed][-1].as_py(), block
             yield len(block.lines), columns
         if self._promised not in (None, rows):
             complaint = f"promises {self._promised:,} rows, but there are {rows:,}."
             raise self.refusal(1, f"{complaint} If the file was cut on purpose, set skip=1 (--skip).")
-        if rows > 2 and last and last[0] and math.isclose(total - last[0], last[0], rel_tol=1e-3):
-            block = last[1]
-            written = self._syntax_of(block).split(block.text(len(block.lines) - 1))
-            if any(_TOTALS.fullmatch(unquoted(cell.strip())) for cell in written):
+        if rows > 2:
+            self._refuse_totals(block, [each for each in wanted if each[1] == pa.float64()][:1])
+
+    def _refuse_totals(self, block: Records, summed: list[tuple[int, pa.DataType]]) -> None:
+        written = self._syntax_of(block).split(block.text(len(block.lines) - 1))
+        if summed and any(_TOTALS.fullmatch(unquoted(cell.strip())) for cell in written):
+            total = 0.0
+            for _, (column,) in self._parsed(summed):
+                total += pc.sum(column.filter(pc.is_finite(column)), min_count=0).as_py()
+            if (last := column[-1].as_py()) and math.isclose(total - last, last, rel_tol=1e-3):
                 raise self.refusal(block.lines[-1], "is a row of totals, not data. Remove it.")
 
-    def _parse(self, block: Records, types: dict[int, pa.DataType], **nulls: bool) -> dict[int, pa.Array]:
+    def _parsed(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[Records, list[pa.Array]]]:
+        types = dict(wanted)
+        types |= {position: _TEXT for position, kind in wanted if kind != pa.float64()}
+        # Looking for marks of gaps takes a tenth of Arrow's time, so it starts with the first that fails.
+        attempts = [[""], list(cells.GAPS)]
+        for block in read_ahead(self._records()):
+            for gaps in attempts:
+                try:
+                    batch = self._parse(block, types, null_values=gaps)
+                    break
+                except pa.ArrowInvalid:
+                    attempts = attempts[-1:]
+            else:  # A comment, an uneven row, or a cell that is no plain number.
+                if not len((block := self._evened(block)).lines):
+                    continue
+                batch = self._parse(block, dict.fromkeys(types, _TEXT))
+            yield block, [self._typed(batch[position], position, kind, block) for position, kind in wanted]
+
+    def _parse(self, block: Records, types: dict[int, pa.DataType], **nulls: object) -> dict[int, pa.Array]:
         syntax = self._syntax_of(block)
         lines = block.lines[-1] - block.lines[0] + len(block.text(len(block.lines) - 1).splitlines())
         spanning = syntax.quoted and bool(lines > len(block.lines))
-        # Two threads share the block, unless cells span lines: Arrow drops an LF where it cuts after a CR.
-        share = max(BLOCK_BYTES, len(block.data)) * 9 // 16 + int(np.diff(block.offsets).max())
+        # Threads share the block in parts that fit a core's cache, unless cells span lines:
+        # Arrow drops an LF where it cuts after a CR.
+        share = max(CACHED_BYTES, _COLUMN_BYTES * len(self.types) // 2) + int(np.diff(block.offsets).max())
         share = len(block.data) + len(BOM) if spanning else share
         # Arrow would drop a byte-order mark that starts a cell, and version 21 misses a quote after a NUL.
         data = block.data.replace(b"\0", _NOT_UTF8) if (hidden := b"\0" in block.data) else block.data
@@ -166,7 +186,6 @@ class Delimited(Sniffed):
             csv.ConvertOptions(
                 column_types={str(position): kind for position, kind in types.items()},
                 include_columns=list(map(str, types)),
-                null_values=list(cells.GAPS),
                 decimal_point=self.decimal,
                 check_utf8=False,
                 **nulls,
@@ -184,7 +203,7 @@ class Delimited(Sniffed):
             return cells.parse(column, kind, self.decimal, partial(self._place, block, position))
         if self._is_quoted_text(position) and pc.any(pc.is_in(column, pa.array(cells.GAPS - {""}))).as_py():
             bare = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
-            column = self._parse(block, {position: kind}, **bare)[position]
+            column = self._parse(block, {position: kind}, null_values=list(cells.GAPS), **bare)[position]
         syntax = self._syntax_of(block)
         if syntax.padded and not syntax.quoted:
             column = pc.utf8_trim_whitespace(column)

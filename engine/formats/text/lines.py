@@ -14,6 +14,8 @@ from engine.errors import InvalidInputError
 MAX_RECORD = 16 << 20
 # Smaller blocks cost more calls for each column, and larger ones more page faults.
 BLOCK_BYTES = 2 << 20
+# What a core's cache holds, beside the results of working on it.
+CACHED_BYTES = 1 << 19
 BOM = "\ufeff".encode()
 
 
@@ -66,12 +68,18 @@ def is_among(codes: np.ndarray, characters: bytes) -> np.ndarray:
     return table.take(codes)
 
 
+def places(codes: np.ndarray, character: str) -> np.ndarray:
+    """Where a character is. A whole block's mask would fall out of the cache, and take twice as long."""
+    starts = range(0, len(codes) + 1, CACHED_BYTES)
+    return np.concatenate([np.flatnonzero(codes[i : i + CACHED_BYTES] == ord(character)) + i for i in starts])
+
+
 def line_offsets(data: bytes) -> np.ndarray:
     """0, and the place after each LF, CR LF or CR."""
     codes = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(codes == ord("\n"))
+    ends = places(codes, "\n")
     if b"\r" in data:
-        returns = np.flatnonzero(codes == ord("\r"))
+        returns = places(codes, "\r")
         alone = returns[codes.take(returns + 1, mode="clip") != ord("\n")]
         ends = np.union1d(ends, alone) if len(alone) else ends
     return np.append(0, ends + 1)

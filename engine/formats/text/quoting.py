@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.formats.text.lines import MAX_RECORD, Records, is_among, line_offsets
+from engine.formats.text.lines import MAX_RECORD, Records, is_among, line_offsets, places
 
 BLANKS = " "
 """The separator that stands for any run of spaces and tabs."""
@@ -43,7 +43,7 @@ class Syntax(NamedTuple):
     def join(self, block: Records, more: bool) -> Records:
         """Lines as records. If there are `more`, a last one that is still open is left out."""
         codes = np.frombuffer(block.data, np.uint8)
-        quotes = np.flatnonzero(codes == ord('"'))
+        quotes = places(codes, '"')
         before = np.searchsorted(quotes, block.offsets)
         # Usually quotes take turns to open and close. Index -1 is a line end, as a first cell needs.
         outside = codes.take(np.append(quotes[::2] - 1, quotes[1::2] + 1))
