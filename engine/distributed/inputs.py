@@ -17,7 +17,7 @@ from engine.distributed.folder import attempt_path
 from engine.formats import Chunk, Source, open_source
 from engine.formats.columns import Layout
 from engine.formats.inputs import Input
-from engine.formats.parts import Matrix
+from engine.formats.pieces import Matrix
 
 
 def source_of(chunks: Iterator[Chunk], layout: Layout | None) -> Source:

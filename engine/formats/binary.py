@@ -22,7 +22,7 @@ import numpy as np
 from engine.errors import InvalidInputError
 from engine.extras import import_extra
 from engine.formats.chunk import Array
-from engine.formats.parts import LazyArray, reading, unreadable
+from engine.formats.pieces import LazyArray, reading, unreadable
 
 VECS_TYPES = {".fvecs": "<f4", ".ivecs": "<i4", ".bvecs": "u1"}
 BIN_TYPES = {".fbin": "<f4", ".ibin": "<i4", ".u8bin": "u1", ".i8bin": "i1"}
@@ -97,10 +97,10 @@ def open_vecs(path: str, suffix: str) -> LazyArray:
 
 
 def _read_vecs(path: str, suffix: str, raw: LazyArray, rows: slice) -> Array:
-    block = raw[rows]
+    records = raw[rows]
     # Copying each row as one item is quicker than value by value.
-    values = block[:, 4:].view(f"V{block.shape[1] - 4}").copy().view(VECS_TYPES[suffix])
-    wrong = block[:, :4].view("<i4")[:, 0] != values.shape[1]
+    values = records[:, 4:].view(f"V{records.shape[1] - 4}").copy().view(VECS_TYPES[suffix])
+    wrong = records[:, :4].view("<i4")[:, 0] != values.shape[1]
     if wrong.any():
         raise unreadable(path, suffix, f"row {rows.start + wrong.argmax()} has another length than row 0")
     return values

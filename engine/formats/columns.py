@@ -26,7 +26,7 @@ from numbers import Integral
 from typing import Any
 
 from engine.errors import InvalidInputError
-from engine.formats.parts import Table, UnusedColumnsWarning
+from engine.formats.pieces import Table, UnusedColumnsWarning
 
 Layout = dict[str, Any]
 
@@ -44,10 +44,10 @@ _IDENTIFIER = re.compile(
 
 
 @dataclass
-class Plan:
+class ColumnPlan:
     """Column positions by purpose. `labels` has those of "ids", "keys" and "attributes" that are columns."""
 
-    part: Table
+    piece: Table
     labels: dict[str, list[int]]
     coordinates: list[int] = field(default_factory=list)
     attribute_names: list[str] = field(default_factory=list)
@@ -56,21 +56,21 @@ class Plan:
 
     @property
     def unused(self) -> list[int]:
-        return sorted(set(range(len(self.part.names))).difference(self.coordinates, *self.labels.values()))
+        return sorted(set(range(len(self.piece.names))).difference(self.coordinates, *self.labels.values()))
 
     @property
     def spare(self) -> list[int]:
         """The unused columns that hold data."""
-        part = self.part
-        return [p for p in self.unused if p not in part.row_labels and str(part.types[p]) != "null"]
+        piece = self.piece
+        return [p for p in self.unused if p not in piece.row_labels and str(piece.types[p]) != "null"]
 
     def names(self, positions: Iterable[int]) -> list[str]:
-        return [self.part.names[position] or str(position + 1) for position in positions]
+        return [self.piece.names[position] or str(position + 1) for position in positions]
 
     def layout(self) -> Layout:
-        names = self.part.names
+        names = self.piece.names
         return {
-            "columns": [names[position] for position in self.coordinates] if self.part.named else None,
+            "columns": [names[position] for position in self.coordinates] if self.piece.named else None,
             "positions": self.coordinates,
             "width": len(names),
             "labels": {role: [[names[p], p] for p in positions] for role, positions in self.labels.items()},
@@ -79,7 +79,7 @@ class Plan:
     def warn_of(self, positions: list[int], remedy: str) -> None:
         if positions:
             warnings.warn(
-                f"Not used from {self.part.file or 'the table'}: {listing(self.names(positions))}. "
+                f"Not used from {self.piece.file or 'the table'}: {listing(self.names(positions))}. "
                 f"Keep them with ids=, keys= or attributes=, or {remedy}.",
                 UnusedColumnsWarning,
                 stacklevel=2,
@@ -112,24 +112,24 @@ def listing(names: Sequence[str], most: int = 12) -> str:
 
 
 def make_plan(
-    part: Table, columns: Any, labels: dict[str, Any], layout: Layout | None, inherit: Collection[str]
-) -> Plan:
-    """Plan from the caller's choices, then from `layout`, then from the columns' types.
+    piece: Table, columns: Any, labels: dict[str, Any], layout: Layout | None, inherit: Collection[str]
+) -> ColumnPlan:
+    """ColumnPlan from the caller's choices, then from `layout`, then from the columns' types.
 
     The labels in `inherit` are taken from `layout` if the table has their columns.
     """
-    names, layout = Names(part.names, part.file), layout if layout and "positions" in layout else None
-    plan = Plan(part, {role: _select(part, names, choice, role) for role, choice in labels.items()})
+    names, layout = Names(piece.names, piece.file), layout if layout and "positions" in layout else None
+    plan = ColumnPlan(piece, {role: _select(piece, names, choice, role) for role, choice in labels.items()})
     for role in ("ids", "keys"):
         if len(plan.labels.get(role, [0])) != 1:
             raise InvalidInputError(f"{role} must name one column, not {labels[role]!r}.")
     plan.attribute_names = [
-        _sql_name(part.names[p], p, part.named) for p in plan.labels.get("attributes", ())
+        _sql_name(piece.names[p], p, piece.named) for p in plan.labels.get("attributes", ())
     ]
     recalled = layout and _recall_coordinates(plan, names, layout) if columns is None else None
-    by_name = bool(layout and part.named and layout["columns"] is not None)
+    by_name = bool(layout and piece.named and layout["columns"] is not None)
     known = {
-        role: _recall_labels(part, names, layout, role)
+        role: _recall_labels(piece, names, layout, role)
         for role in (layout["labels"] if layout and (by_name or recalled or columns is not None) else ())
     }
     for role in inherit:
@@ -137,19 +137,19 @@ def make_plan(
             plan.labels[role] = list(known[role].values())
             plan.attribute_names = list(known[role]) if role == "attributes" else plan.attribute_names
     if columns is not None:
-        plan.coordinates = _select(part, names, columns, "columns")
+        plan.coordinates = _select(piece, names, columns, "columns")
     else:
         plan.coordinates = recalled or _default_coordinates(plan, warn=not layout)
-    if "keys" in inherit and part.key_column is not None and part.key_column in plan.unused:
-        plan.labels.setdefault("keys", [part.key_column])
+    if "keys" in inherit and piece.key_column is not None and piece.key_column in plan.unused:
+        plan.labels.setdefault("keys", [piece.key_column])
     return plan
 
 
-def new_columns(plan: Plan, layout: Layout) -> list[int]:
+def new_columns(plan: ColumnPlan, layout: Layout) -> list[int]:
     """The spare columns of a later table, if the table that `layout` describes had none."""
     used = {*layout["positions"], *(position for pairs in layout["labels"].values() for _, position in pairs)}
-    names = Names(plan.part.names)
-    known = {p for role in layout["labels"] for p in _recall_labels(plan.part, names, layout, role).values()}
+    names = Names(plan.piece.names)
+    known = {p for role in layout["labels"] for p in _recall_labels(plan.piece, names, layout, role).values()}
     return (
         [position for position in plan.spare if position not in known] if len(used) == layout["width"] else []
     )
@@ -159,14 +159,14 @@ def _sql_name(name: str, position: int, named: bool) -> str:
     return name if named and name else f"column{position + 1}"
 
 
-def _select(part: Table, names: Names, choice: Any, argument: str) -> list[int]:
+def _select(piece: Table, names: Names, choice: Any, argument: str) -> list[int]:
     """Positions for names, numbers from 1 and ranges, in a list or between commas, in the order given."""
     if isinstance(choice, str):
-        items = [choice] if choice in part.names else [item.strip() for item in choice.split(",")]
+        items = [choice] if choice in piece.names else [item.strip() for item in choice.split(",")]
     else:
         items = list(choice) if isinstance(choice, Iterable) else [choice]
     positions: list[int] = []
-    table, width = part.file or "the table", len(part.names)
+    table, width = piece.file or "the table", len(piece.names)
     for item in items:
         text = str(item)
         number = int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None
@@ -183,7 +183,7 @@ def _select(part: Table, names: Names, choice: Any, argument: str) -> list[int]:
         elif isinstance(item, str) and text != "-" and (match := _RANGE.fullmatch(text)):
             first, last = int(match[1] or 1), int(match[2] or width)
         else:
-            has = f"has {listing(part.names) or 'none'}" if part.named else "has no header: use numbers"
+            has = f"has {listing(piece.names) or 'none'}" if piece.named else "has no header: use numbers"
             raise InvalidInputError(f"{argument}: there is no column {item!r}; {table} {has}.")
         if not 1 <= first <= last <= width:
             raise InvalidInputError(f"{argument}: {text} is out of range; {table} has columns 1 to {width}.")
@@ -192,58 +192,65 @@ def _select(part: Table, names: Names, choice: Any, argument: str) -> list[int]:
         raise InvalidInputError(f"{argument} is empty. Name at least one column.")
     repeated, count = Counter(positions).most_common(1)[0]
     if count > 1:
-        raise InvalidInputError(f"{argument} has column {part.names[repeated]!r} twice. Name it once.")
+        raise InvalidInputError(f"{argument} has column {piece.names[repeated]!r} twice. Name it once.")
     return positions
 
 
-def _recall_coordinates(plan: Plan, names: Names, layout: Layout) -> list[int] | None:
+def _recall_coordinates(plan: ColumnPlan, names: Names, layout: Layout) -> list[int] | None:
     """The columns that match the layout's, or None if the table can only be the coordinates alone."""
     from engine.formats.arrow import is_vector
 
-    part, wanted, positions = plan.part, layout["columns"], list(layout["positions"])
-    if wanted is None or not part.named:
+    piece, wanted, positions = plan.piece, layout["columns"], list(layout["positions"])
+    if wanted is None or not piece.named:
         # An export can be as wide as the first table by chance, with its ids where that had a coordinate.
-        fits = len(part.names) == layout["width"] and not any(_is_identifier(part, p) for p in positions)
+        fits = len(piece.names) == layout["width"] and not any(_is_identifier(piece, p) for p in positions)
         return positions if fits else None
-    if len(set(wanted)) < len(wanted) and [part.names[p] for p in positions if p < len(part.names)] == wanted:
+    if (
+        len(set(wanted)) < len(wanted)
+        and [piece.names[p] for p in positions if p < len(piece.names)] == wanted
+    ):
         return positions
     found = {name: position for name in wanted if (position := names.find(name)) is not None}
     if len(set(found.values())) == len(wanted):
         return list(found.values())
     # A column of whole vectors has no names to match, on either side.
-    if any(map(is_vector, part.types)) or (len(wanted) == 1 and layout.get("dimensions", 1) > 1):
+    if any(map(is_vector, piece.types)) or (len(wanted) == 1 and layout.get("dimensions", 1) > 1):
         return None
     raise InvalidInputError(
-        f"The coordinates are the columns {listing(wanted)}, but {part.file or 'the table'} lacks "
+        f"The coordinates are the columns {listing(wanted)}, but {piece.file or 'the table'} lacks "
         f"{listing([name for name in wanted if name not in found]) or 'some'}; it has "
-        f"{listing(part.names) or 'none'}. Rename its columns, choose others with columns= (--columns), "
+        f"{listing(piece.names) or 'none'}. Rename its columns, choose others with columns= (--columns), "
         "or give plain rows."
     )
 
 
-def _recall_labels(part: Table, names: Names, layout: Any, role: str) -> dict[str, int]:
+def _recall_labels(piece: Table, names: Names, layout: Any, role: str) -> dict[str, int]:
     """The positions of those of the layout's labels that the table has, by the names that they had then."""
     named = layout["columns"] is not None
     found = {}
     for name, then in layout["labels"][role]:
         now = (
-            names.find(name) if named and part.named else then if len(part.names) == layout["width"] else None
+            names.find(name)
+            if named and piece.named
+            else then
+            if len(piece.names) == layout["width"]
+            else None
         )
         if now is not None:
             found[_sql_name(name, then, named)] = now
     return found
 
 
-def _is_identifier(part: Table, position: int) -> bool:
-    return part.named and _IDENTIFIER.fullmatch(part.names[position]) is not None
+def _is_identifier(piece: Table, position: int) -> bool:
+    return piece.named and _IDENTIFIER.fullmatch(piece.names[position]) is not None
 
 
-def _default_coordinates(plan: Plan, warn: bool) -> list[int]:
+def _default_coordinates(plan: ColumnPlan, warn: bool) -> list[int]:
     """The one column of vectors, or else every column without another purpose."""
     from engine.formats.arrow import is_number, is_vector
 
-    part, free, table = plan.part, plan.spare, plan.part.file or "the table"
-    vectors = [position for position in free if is_vector(part.types[position])]
+    piece, free, table = plan.piece, plan.spare, plan.piece.file or "the table"
+    vectors = [position for position in free if is_vector(piece.types[position])]
     if len(vectors) > 1:
         raise InvalidInputError(
             f"There are several vector columns in {table}: {listing(plan.names(vectors))}. "
@@ -255,11 +262,11 @@ def _default_coordinates(plan: Plan, warn: bool) -> list[int]:
         )
         return vectors
     for position in free:
-        if not is_number(part.types[position]):
+        if not is_number(piece.types[position]):
             problem = "does not hold numbers"
-        elif part.names[position] in part.partitions:
+        elif piece.names[position] in piece.partitions:
             problem = "is a partition of the folder, which is seldom a coordinate"
-        elif _is_identifier(part, position):
+        elif _is_identifier(piece, position):
             problem = "looks like an identifier, not a coordinate"
         else:
             continue
@@ -269,7 +276,7 @@ def _default_coordinates(plan: Plan, warn: bool) -> list[int]:
             "--key-column, --attributes)."
         )
     if not free:
-        remedy = "For an empty index, give a (0, d) array" if part.rows == 0 else "Choose with columns="
+        remedy = "For an empty index, give a (0, d) array" if piece.rows == 0 else "Choose with columns="
         raise InvalidInputError(f"No column of {table} is left for the coordinates. {remedy}.")
-    plan.assumed_empty = sorted(set(plan.unused).difference(free, part.row_labels))
+    plan.assumed_empty = sorted(set(plan.unused).difference(free, piece.row_labels))
     return free

@@ -17,7 +17,7 @@ from engine.errors import InvalidInputError
 from engine.formats.arrow import REFUSALS, contiguous, plain
 from engine.formats.chunk import CHUNK_BYTES
 from engine.formats.frames import Stream
-from engine.formats.parts import Batches, Table, Wanted, reading
+from engine.formats.pieces import Batches, Table, Wanted, reading
 
 # Only their logs say which of their Parquet files still count.
 _LOGGED_TABLES = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
@@ -103,12 +103,12 @@ class Parquet(Table):
             varying = {self.names[p] for p, _ in wanted if not pa.types.is_primitive(self.types[p])} & stored
             step = min(most_rows, most_bytes // self._row_bytes(file, groups, varying, most_bytes))
             for batch in file.iter_batches(max(1, step), groups, list(stored)):
-                piece, start = batch[max(0, span.start - start) : span.stop - start], start + len(batch)
-                if len(piece):
+                wanted_rows, start = batch[max(0, span.start - start) : span.stop - start], start + len(batch)
+                if len(wanted_rows):
                     yield [
-                        contiguous(piece[name])
+                        contiguous(wanted_rows[name])
                         if name in stored
-                        else pa.repeat(self._partitions[name], len(piece))
+                        else pa.repeat(self._partitions[name], len(wanted_rows))
                         for name in names
                     ]
                 if most_bytes < CHUNK_BYTES:  # Memory is short, and Arrow keeps what it has freed.

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.errors import InvalidInputError
 from engine.formats import binary
-from engine.formats.parts import Matrix, Part
+from engine.formats.pieces import Matrix, Piece
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _PARQUET = (".parquet", ".pq")
@@ -33,7 +33,7 @@ class FileOptions:
     """Arguments for the reader of delimited text."""
 
 
-def open_path(path: str, options: FileOptions) -> list[Part]:
+def open_path(path: str, options: FileOptions) -> list[Piece]:
     """Read the header of a file, or of each in a folder. Any suffix that is not known means text."""
     if os.path.isdir(path):
         from engine.formats.datasets import open_folder
@@ -67,7 +67,7 @@ def open_path(path: str, options: FileOptions) -> list[Part]:
     return [datasets.Text(Delimited(path, compression, **options.text), typed=False)]
 
 
-def _open_arrays(path: str, suffix: str, options: FileOptions) -> Part:
+def _open_arrays(path: str, suffix: str, options: FileOptions) -> Piece:
     metric, seekable = None, suffix != ".npz"
     if suffix in _ARCHIVES:
         arrays = {name: array for name, array in _ARCHIVES[suffix](path).items() if array.shape}

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from engine.errors import InvalidInputError
 from engine.formats.arrow import ARRAYS, REFUSALS, arrow_column, is_vector, plain, sequence
-from engine.formats.parts import Batches, LazyArray, Table, Wanted
+from engine.formats.pieces import Batches, LazyArray, Table, Wanted
 
 # A column's size is judged from up to this many runs of this many rows, spread evenly over it.
 _SAMPLE = 16
@@ -125,14 +125,14 @@ class ArrayColumns(Table):
         self.describe(self.names, [self._column(head, position).type for position in range(len(self.names))])
         self._row_bytes = array.dtype.itemsize * int(np.prod(array.shape[1:]))
 
-    def _column(self, block: Any, position: int) -> pa.Array:
+    def _column(self, some: Any, position: int) -> pa.Array:
         name = self.names[position]
-        return arrow_column(block[name] if self.named else block[:, position], f"column {name!r}")
+        return arrow_column(some[name] if self.named else some[:, position], f"column {name!r}")
 
     def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
         for rows in self.slices(min(most_rows, most_bytes // self._row_bytes)):
-            block = self._array[rows]
-            yield [self._column(block, position) for position, _ in wanted]
+            some = self._array[rows]
+            yield [self._column(some, position) for position, _ in wanted]
 
 
 def open_table(data: Any) -> Table:

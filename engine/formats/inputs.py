@@ -1,4 +1,4 @@
-"""Turns whatever a caller passes as data into parts."""
+"""Turns whatever a caller passes as data into pieces."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ import numpy as np
 from engine.errors import InvalidInputError
 from engine.formats.chunk import Array
 from engine.formats.files import FileOptions, open_path
-from engine.formats.parts import LazyArray, Matrix, Part, Table
+from engine.formats.pieces import LazyArray, Matrix, Piece, Table
 from engine.formats.values import EXACT_INTEGERS, FLOAT64, from_tensor, loss_error, widened
 
 # Rows from an iterator wait as Python objects, which take several times the room of an array.
@@ -22,27 +22,27 @@ _ROW_BATCH_VALUES = 1 << 18
 
 @dataclass(frozen=True)
 class Input:
-    """At least one part. They are a list if they can be read more than once."""
+    """At least one piece. They are a list if they can be read more than once."""
 
-    parts: list[Part] | Iterator[Part]
+    pieces: list[Piece] | Iterator[Piece]
     rows: int | None = None
     start: int = 0
     """The number of the first row."""
 
     @property
     def seekable(self) -> bool:
-        return isinstance(self.parts, list) and all(part.seekable for part in self.parts)
+        return isinstance(self.pieces, list) and all(piece.seekable for piece in self.pieces)
 
     def window(self, start: int, stop: int) -> "Input":
-        """Some rows of a seekable input. The first part stays, so that they are read as in the whole."""
-        parts: list[Part] = []
+        """Some rows of a seekable input. The first piece stays, so that they are read as in the whole."""
+        pieces: list[Piece] = []
         end = 0
-        for part in map(copy, self.parts):
-            first, end = end, end + (part.rows or 0)
-            part.span = range(end - first)[max(start - first, 0) : max(stop - first, 0)]
-            if part.span or not parts:
-                parts.append(part)
-        return Input(parts, stop - start, start)
+        for piece in map(copy, self.pieces):
+            first, end = end, end + (piece.rows or 0)
+            piece.span = range(end - first)[max(start - first, 0) : max(stop - first, 0)]
+            if piece.span or not pieces:
+                pieces.append(piece)
+        return Input(pieces, stop - start, start)
 
 
 def open_input(data: Any, options: FileOptions) -> Input:
@@ -50,9 +50,9 @@ def open_input(data: Any, options: FileOptions) -> Input:
     if isinstance(data, Input):
         return data
     if hasattr(data, "read_next_batch"):
-        return Input(iter(_parts_of(data, options) or ()))
-    parts = _parts_of(data, options)
-    if parts is None:
+        return Input(iter(_pieces_of(data, options) or ()))
+    pieces = _pieces_of(data, options)
+    if pieces is None:
         if not isinstance(data, Iterable):
             raise InvalidInputError(
                 f"A value of type {type(data).__name__} is not rows. "
@@ -60,35 +60,35 @@ def open_input(data: Any, options: FileOptions) -> Input:
             )
         if not isinstance(data, list | tuple):
             return Input(_with_rows(_chained(iter(data), options), options))
-        parts = list(_chained(iter(data), options))
-    if len(parts) != 1:
-        parts = list(_with_rows(iter(parts), options))
-        if tables := [part for part in parts if isinstance(part, Table)]:
+        pieces = list(_chained(iter(data), options))
+    if len(pieces) != 1:
+        pieces = list(_with_rows(iter(pieces), options))
+        if tables := [piece for piece in pieces if isinstance(piece, Table)]:
             from engine.formats.datasets import unify_types
 
             unify_types(tables)
-    counts = [part.rows for part in parts if part.rows is not None]
-    return Input(parts, sum(counts) if len(counts) == len(parts) else None)
+    counts = [piece.rows for piece in pieces if piece.rows is not None]
+    return Input(pieces, sum(counts) if len(counts) == len(pieces) else None)
 
 
-def _with_rows(parts: Iterator[Part], options: FileOptions) -> Iterator[Part]:
+def _with_rows(pieces: Iterator[Piece], options: FileOptions) -> Iterator[Piece]:
     """Leave out tables without rows, whose columns and types mean little, unless there is nothing else."""
-    empty: Part | None = None
+    empty: Piece | None = None
     found = False
-    for part in parts:
-        if isinstance(part, Table) and (part.rows == 0 or (not found and part.is_empty())):
-            empty = empty or part
+    for piece in pieces:
+        if isinstance(piece, Table) and (piece.rows == 0 or (not found and piece.is_empty())):
+            empty = empty or piece
         else:
             found = True
-            yield part
+            yield piece
     if not found:
         if empty is None and options.dimensions is None:
             raise InvalidInputError("The input is empty. For an empty index, give a (0, d) array.")
         yield empty or Matrix(np.empty((0, options.dimensions or 0)))
 
 
-def _chained(items: Iterator[Any], options: FileOptions) -> Iterator[Part]:
-    """The parts of a sequence of rows, or of a sequence of inputs."""
+def _chained(items: Iterator[Any], options: FileOptions) -> Iterator[Piece]:
+    """The pieces of a sequence of rows, or of a sequence of inputs."""
     head = list(islice(items, 1))
     items = chain(head, items)
     if head and _is_row(head[0]):
@@ -100,14 +100,14 @@ def _chained(items: Iterator[Any], options: FileOptions) -> Iterator[Part]:
             start += len(batch)
         return
     for item in items:
-        parts = _parts_of(item, replace(options, dimensions=None)) or [Matrix(_as_array(item))]
-        yield from parts
-        if isinstance(first := parts[0], Table) and first.named and not options.text.get("known_names"):
+        pieces = _pieces_of(item, replace(options, dimensions=None)) or [Matrix(_as_array(item))]
+        yield from pieces
+        if isinstance(first := pieces[0], Table) and first.named and not options.text.get("known_names"):
             options = replace(options, text=options.text | {"known_names": first.names})
 
 
-def _parts_of(data: Any, options: FileOptions) -> list[Part] | None:
-    """The parts of one array, table or path. None for a sequence of those, or an iterator."""
+def _pieces_of(data: Any, options: FileOptions) -> list[Piece] | None:
+    """The pieces of one array, table or path. None for a sequence of those, or an iterator."""
     if isinstance(data, str | os.PathLike):
         return open_path(os.fspath(data), options)
     if options.dimensions and _has_fields(data) and not _holds_rows(data.to_numpy()):
@@ -170,7 +170,7 @@ def _holds_rows(values: Array) -> bool:
     return values.dtype == object and len(values) > 0 and _is_row(values[0])
 
 
-def _listed_rows(rows: Any, start: int, width: int) -> Part:
+def _listed_rows(rows: Any, start: int, width: int) -> Piece:
     """A sequence of rows, the first of which has the number `start`."""
     if _has_fields(rows[0]):
         from engine.formats.frames import open_table

@@ -44,6 +44,8 @@ def as_ids(given: Any, argument: str = "ids", place: Place = ROW) -> Array:
         return np.empty(0, np.int64)
     if ids.ndim != 1:
         raise InvalidInputError(f"{argument} must be flat, but has shape {ids.shape}. Pass ids.ravel().")
+    if kind == "i" and isinstance(given, list | tuple) and {bool, np.bool_} & set(map(type, given)):
+        kind = "b"
     if kind == "i":
         return ids.astype(np.int64, copy=False)
     if kind == "b":

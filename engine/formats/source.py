@@ -14,7 +14,7 @@ from engine.formats.columns import Layout, listing
 from engine.formats.files import FileOptions
 from engine.formats.inputs import open_input, small_numbers
 from engine.formats.labels import ROLES, ROW, names_columns, new_ids
-from engine.formats.parts import Block
+from engine.formats.pieces import RawChunk
 from engine.formats.reader import Reader
 from engine.formats.values import (
     FLOAT64,
@@ -136,8 +136,8 @@ class _Stream(Source):
         if rows is not None:
             self._given.check_lengths(rows)
         given_bytes = sum(values.row_bytes() for role, values in self._given.labels.items() if role != "ids")
-        self._blocks = partial(
-            reader.blocks, max(1, chunk_bytes // (1 + given_bytes)), chunk_bytes, exact, bits
+        self._raw_chunks = partial(
+            reader.raw_chunks, max(1, chunk_bytes // (1 + given_bytes)), chunk_bytes, exact, bits
         )
         if missing == "mean":
             self._means = np.array(layout["means"]) if layout and "means" in layout else self._column_means()
@@ -171,37 +171,37 @@ class _Stream(Source):
 
     def _read(self) -> Iterator[Chunk]:
         end = 0
-        for block in self._blocks():
-            rows = slice(end, end := end + len(block.values))
+        for raw in self._raw_chunks():
+            rows = slice(end, end := end + len(raw.values))
             self._given.check_lengths(end, final=False)
-            yield self._chunk(block, rows)
+            yield self._chunk(raw, rows)
         self._given.check_lengths(end)
 
-    def _chunk(self, block: Block, rows: slice) -> Chunk:
-        values, kept = self._handle_gaps(block)
-        place = among(block.place, kept)
-        dtype = self._type(block)
+    def _chunk(self, raw: RawChunk, rows: slice) -> Chunk:
+        values, kept = self._handle_gaps(raw)
+        place = among(raw.place, kept)
+        dtype = self._type(raw)
         vectors = convert(values, dtype, self._exact, place)
         # A cast to integers hides NaN, so it is looked for in what was cast.
         if not surely_usable(vectors) or (dtype.kind != "f" and values.dtype.kind == "f"):
             advice = "Correct the row, or use missing='drop' or 'mean' (--missing)."
-            refuse_unusable(values, place, block.column, "Correct the query." if self._queries else advice)
-        labels = block.labels(kept, place) | self._given.take(rows, kept, place)
+            refuse_unusable(values, place, raw.column, "Correct the query." if self._queries else advice)
+        labels = raw.labels(kept, place) | self._given.take(rows, kept, place)
         numbers = self._reader.input.start + (
             np.arange(rows.start, rows.stop) if kept is None else rows.start + kept
         )
         return Chunk(vectors, labels.get("ids"), numbers, labels.get("keys"), labels.get("attributes"))
 
-    def _type(self, block: Block) -> np.dtype[Any]:
+    def _type(self, raw: RawChunk) -> np.dtype[Any]:
         if self._queries:
-            return block.dtype if block.dtype in QUERY_TYPES else FLOAT64
+            return raw.dtype if raw.dtype in QUERY_TYPES else FLOAT64
         if self._target is None:
-            self._target = FLOAT64 if self._missing == "mean" and block.dtype.kind != "f" else block.dtype
+            self._target = FLOAT64 if self._missing == "mean" and raw.dtype.kind != "f" else raw.dtype
         return self._target
 
-    def _handle_gaps(self, block: Block) -> tuple[Array, Array | None]:
+    def _handle_gaps(self, raw: RawChunk) -> tuple[Array, Array | None]:
         """The values to keep, and which rows they are if not all."""
-        values = block.values
+        values = raw.values
         if self._missing == "error" or values.dtype.kind != "f":
             return values, None
         gaps = np.isnan(values)
@@ -212,7 +212,7 @@ class _Stream(Source):
             self.dropped += len(values) - len(kept)
             return values.take(kept, axis=0), kept
         self.filled += int(gaps.sum())
-        dtype = self._type(block)
+        dtype = self._type(raw)
         # A mean is an estimate, so rounding it to the stored type loses nothing.
         with np.errstate(over="ignore"):
             means = self._means.astype(dtype) if dtype.kind == "f" else np.rint(self._means)
@@ -222,13 +222,13 @@ class _Stream(Source):
         self._reader.require_repeatable("missing='mean' reads the input twice")
         sums: Any = 0.0
         counts: Any = 0
-        for block in self._blocks():
-            usable = np.isfinite(block.values)
-            sums = sums + np.where(usable, block.values, 0).sum(axis=0, dtype=np.float64)
+        for raw in self._raw_chunks():
+            usable = np.isfinite(raw.values)
+            sums = sums + np.where(usable, raw.values, 0).sum(axis=0, dtype=np.float64)
             counts = counts + usable.sum(axis=0)
         if not counts.all():
             raise InvalidInputError(
-                f"There is no value in {block.column(int(counts.argmin()))} to take a mean of. Leave it out."
+                f"There is no value in {raw.column(int(counts.argmin()))} to take a mean of. Leave it out."
             )
         return np.asarray(sums / counts)
 
@@ -335,12 +335,12 @@ def read_queries(
             return rows
     source = open_queries(data, dimensions=dimensions, layout=layout, metric=metric)
     _require_room(source.rows or 0, dimensions, source.dtype.itemsize)
-    pieces, count = [], 0
+    arrays, count = [], 0
     for chunk in source.chunks():
         _require_room(count := count + len(chunk.vectors), dimensions, source.dtype.itemsize)
         # An iterable may fill the same buffer again, and each view of a file holds a descriptor.
-        pieces.append(chunk.vectors if isinstance(data, np.ndarray) else chunk.vectors.copy())
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        arrays.append(chunk.vectors if isinstance(data, np.ndarray) else chunk.vectors.copy())
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def _require_room(queries: int, dimensions: int, copied_bytes: int) -> None:

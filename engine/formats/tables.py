@@ -13,10 +13,10 @@ from engine.attributes.types import converted, is_storable, stored_type, without
 from engine.errors import InvalidInputError
 from engine.formats.arrow import REFUSALS, is_number, is_vector, plain
 from engine.formats.chunk import Array
-from engine.formats.columns import Layout, Plan
+from engine.formats.columns import ColumnPlan, Layout
 from engine.formats.frames import Column, open_frame
 from engine.formats.labels import as_keys, bad_id, new_ids
-from engine.formats.parts import Block, Places, Table
+from engine.formats.pieces import Places, RawChunk, Table
 from engine.formats.values import FLOAT64, STORED, Place, among, convert
 
 _LABEL_TYPES = {"ids": pa.int64(), "keys": pa.string()}
@@ -49,19 +49,19 @@ def _attributes(columns: list[pa.Array], schema: pa.Schema, kept: Array | None) 
     return table if kept is None else table.take(kept)
 
 
-def attribute_schema(plans: list[Plan], layout: Layout) -> pa.Schema:
+def attribute_schema(plans: list[ColumnPlan], layout: Layout) -> pa.Schema:
     """Of these tables. Text takes a pass, since its last line can show that numbers are codes."""
     first = plans[0]
-    names, types = first.attribute_names, [first.part.types[p] for p in first.labels["attributes"]]
-    if first.part.delimited:
+    names, types = first.attribute_names, [first.piece.types[p] for p in first.labels["attributes"]]
+    if first.piece.delimited:
         from engine.formats.text import attribute_types
 
         known = dict.fromkeys(layout.get("not_text", ()), pa.int64()) | dict.fromkeys(
             layout.get("text", ()), pa.string()
         )
-        files = [(plan.part.delimited, plan.labels["attributes"]) for plan in plans if plan.part.delimited]
+        files = [(plan.piece.delimited, plan.labels["attributes"]) for plan in plans if plan.piece.delimited]
         types = attribute_types(files, [known.get(name) for name in names])
-    return _schema(names, types, first.part)
+    return _schema(names, types, first.piece)
 
 
 class GivenKeys(Column):
@@ -93,32 +93,32 @@ class GivenAttributes:
         return _attributes([column[rows] for column in self.columns], self.schema, kept)
 
 
-def table_blocks(
-    plan: Plan,
+def table_raw_chunks(
+    plan: ColumnPlan,
     schema: Any,
     dimensions: int | None,
     most_rows: int,
     most_bytes: int,
     exact: bool,
     places: Places,
-) -> Iterator[Block]:
+) -> Iterator[RawChunk]:
     """`schema` is that of the whole input's attributes, if they are columns."""
-    part, names = plan.part, plan.names(plan.coordinates)
-    kinds = [part.types[position] for position in plan.coordinates]
+    piece, names = plan.piece, plan.names(plan.coordinates)
+    kinds = [piece.types[position] for position in plan.coordinates]
     vectors = len(kinds) == 1 and is_vector(kinds[0])
     wanted = [(position, kinds[0] if vectors else pa.float64()) for position in plan.coordinates]
     for role, positions in plan.labels.items():
         types = map(_cell_type, schema.types) if role == "attributes" else [_LABEL_TYPES[role]]
         wanted += zip(positions, types, strict=True)
-    wanted += [(position, pa.null()) for position in plan.assumed_empty if part.delimited]
-    part.distinct, width, done = plan.labels.get("keys", ()), 0, 0
+    wanted += [(position, pa.null()) for position in plan.assumed_empty if piece.delimited]
+    piece.distinct, width, done = plan.labels.get("keys", ()), 0, 0
     if vectors:
         kind = getattr(kinds[0], "storage_type", kinds[0])
         width, kinds = getattr(kind, "list_size", 0), [kind.value_type]
     found = {_numpy_type(kind) for kind in set(kinds)}
     dtype = found.pop() if len(found) == 1 and found <= STORED else FLOAT64
     row_bytes = 8 * (len(wanted) + (width or dimensions or 0) * vectors)
-    for batch in part.read(wanted, max(1, min(most_rows, most_bytes // row_bytes)), most_bytes):
+    for batch in piece.read(wanted, max(1, min(most_rows, most_bytes // row_bytes)), most_bytes):
         place, first = partial(places, done), getattr(batch[0], "storage", batch[0])
         if len(names) == 1 and first.null_count == len(first) and (vectors or not len(first)):
             values = np.full((len(first), width) if width else len(first), np.nan)
@@ -127,7 +127,7 @@ def table_blocks(
             width = values.shape[1]
         else:
             values = _matrix(batch[: len(names)], names, exact, place)
-        yield Block(values, dtype, place, names, partial(_labels, plan, schema, batch[len(names) :]))
+        yield RawChunk(values, dtype, place, names, partial(_labels, plan, schema, batch[len(names) :]))
         done += len(values)
 
 
@@ -164,7 +164,7 @@ def _list_matrix(column: pa.Array, name: str, width: int, place: Place) -> Array
 
 
 def _labels(
-    plan: Plan, schema: Any, batch: list[pa.Array], kept: Array | None, place: Place
+    plan: ColumnPlan, schema: Any, batch: list[pa.Array], kept: Array | None, place: Place
 ) -> dict[str, Any]:
     """The ids, keys and attributes that are columns, of the rows in `kept` (None for all)."""
     found: dict[str, Any] = {}

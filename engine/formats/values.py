@@ -11,7 +11,7 @@ from engine.formats.chunk import Array
 from engine.settings import MAX_MAGNITUDE, STORED_TYPES
 
 Place = Callable[[int], str]
-"""Names a row of a block in a message: "row 7", or "row 7 (a.csv, line 9)"."""
+"""Names a row of a chunk in a message: "row 7", or "row 7 (a.csv, line 9)"."""
 
 STORED = frozenset(np.dtype(name) for name in STORED_TYPES)
 FLOAT64 = np.dtype(np.float64)
@@ -72,9 +72,9 @@ def surely_usable(values: Array) -> bool:
         return float(np.vdot(values, values)) < _SAFE_SQUARES
     flat = values.reshape(-1)
     rest = flat.size % _SHORT
-    pieces = flat[rest:].reshape(-1, _SHORT)
+    stretches = flat[rest:].reshape(-1, _SHORT)
     with np.errstate(all="ignore"):
-        return surely_usable(flat[:rest]) and float(np.vecdot(pieces, pieces).max()) < _SAFE_SQUARES
+        return surely_usable(flat[:rest]) and float(np.vecdot(stretches, stretches).max()) < _SAFE_SQUARES
 
 
 def refuse_unusable(values: Array, place: Place, column: Callable[[int], str], advice: str) -> None:

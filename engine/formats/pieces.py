@@ -21,7 +21,7 @@ Wanted = list[tuple[int, "pa.DataType"]]
 """Columns by position, each with the type in which to read it if it has none of its own."""
 Batches = Iterator[list["pa.Array"]]
 Places = Callable[[int, int], str]
-"""Names a row, given how many of its part were read before its block, and its number in the block."""
+"""Names a row, given how many of its piece were read before its chunk, and its number in the chunk."""
 
 _SAVED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 # Arrow's codecs and thread pool report a shortage in words only.
@@ -36,13 +36,13 @@ class GuessWarning(UserWarning):
     """Something that the input does not state was assumed."""
 
 
-class Part:
+class Piece:
     """What matrices and tables share."""
 
     file: str | None = None
     rows: int | None = None
     seekable = False
-    """Whether another process can be sent this part, and read a `span` of it."""
+    """Whether another process can be sent this piece, and read a `span` of it."""
     span: range | None = None
     """The rows to read, if not all."""
     metric: str | None = None
@@ -51,7 +51,7 @@ class Part:
     """What was assumed in order to read it."""
 
     def locate(self, row: int) -> str | None:
-        """Where a row of this part is, for a message."""
+        """Where a row of this piece is, for a message."""
         return self.file and f"{self.file}, row {row}"
 
     def slices(self, step: int) -> Iterator[slice]:
@@ -77,7 +77,7 @@ class LazyArray:
         return self.read(rows)
 
 
-class Matrix(Part):
+class Matrix(Piece):
     """Rows in anything with `shape`, `dtype` and slicing: an array, a memory map, an HDF5 data set."""
 
     def __init__(
@@ -95,7 +95,7 @@ class Matrix(Part):
             raise InvalidInputError(f"Rows must be real numbers, but {name} holds {array.dtype}.")
 
 
-class Table(Part, ABC):
+class Table(Piece, ABC):
     """Columns with names and types. Without a header, the names are the numbers from 1."""
 
     names: list[str]
@@ -135,7 +135,7 @@ class Table(Part, ABC):
 
 
 @dataclass
-class Block:
+class RawChunk:
     """Rows as they were read: of any numeric type and layout, with NaN for gaps.
 
     `values` is flat if none of them tells how long a row is. `dtype` is how they are stored by default.
