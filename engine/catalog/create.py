@@ -18,9 +18,9 @@ from engine.catalog.folder import (
     PERMANENT,
     SCRATCH,
     SPARE,
+    clear_litter,
     is_ours,
     keep_private,
-    sweep,
     unused_number,
 )
 from engine.catalog.intake import Intake, Mode, check_first_scales
@@ -95,7 +95,7 @@ def create_index(
                 _clear_up(folder, names_before)
             raise
         with suppress(OSError):
-            sweep(folder, kept)
+            clear_litter(folder, kept)
 
 
 def _clear_the_way(folder: Path, fitted: bool) -> tuple[int, int, bool]:
@@ -108,7 +108,7 @@ def _clear_the_way(folder: Path, fitted: bool) -> tuple[int, int, bool]:
             "Choose another path, or remove that index."
         )
     if old is not None:
-        sweep(folder, old.snapshot.file_names)
+        clear_litter(folder, old.snapshot.file_names)
     else:
         files.remove(folder / SCRATCH)
     generation = 1 + max(old.summary.generation if old else 0, entries.read_note(folder) or 0)
@@ -178,4 +178,6 @@ def _clear_up(folder: Path, names_before: set[str]) -> None:
     unfinished = _is_unfinished(names_before)
     if commit is None and unfinished:
         files.remove(folder / NOTE)
-    sweep(folder, commit.snapshot.file_names if commit else () if unfinished else names_before - {SCRATCH})
+    clear_litter(
+        folder, commit.snapshot.file_names if commit else () if unfinished else names_before - {SCRATCH}
+    )

@@ -16,7 +16,7 @@ from engine.catalog import commits, masks, merging
 from engine.catalog.commits import Commit
 from engine.catalog.database import Database
 from engine.catalog.export import Rows, rows_to_merge
-from engine.catalog.folder import sweep
+from engine.catalog.folder import clear_litter
 from engine.catalog.intake import Intake, Mode, check_first_scales, require_distinct
 from engine.catalog.manifest import NO_IDS, PENDING, Batch, Change, Definition
 from engine.catalog.part import Part, StoredPart
@@ -55,7 +55,7 @@ class Draft:
 
     @property
     def made_files(self) -> bool:
-        """Whether there may be anything to sync or sweep."""
+        """Whether there may be anything to sync, or litter to clear."""
         return self.maker.next_file != self._first_file
 
     @contextmanager
@@ -70,7 +70,7 @@ class Draft:
             if len(self._savepoints) > 1 and self.maker.next_file != first_file:
                 # A long transaction must not keep every segment that it has merged away.
                 needed = (snapshot.file_names for snapshot in (*self._savepoints, self.snapshot))
-                sweep(self.maker.folder, frozenset().union(*needed))
+                clear_litter(self.maker.folder, frozenset().union(*needed))
         except BaseException:
             self.snapshot, self._changes = self._savepoints[-1], None
             raise
@@ -221,8 +221,8 @@ class Draft:
     def _settle(self) -> None:
         """Keep the catalog small, the segments few, and their deleted share low."""
         pending = self.snapshot.pending
-        if not merging.fits_in_catalog(len(pending.slots), pending.bytes) and 2 * pending.rows < len(
-            pending.slots
+        if not merging.fits_in_catalog(len(pending.held_ids), pending.bytes) and 2 * pending.rows < len(
+            pending.held_ids
         ):
             # Mostly rows that were replaced: dropping them makes room without a segment.
             definition = self.snapshot.definition

@@ -87,7 +87,7 @@ def fingerprint(folder: Path) -> tuple[int, int] | None:
         return None
 
 
-def sweep(folder: Path, keep: Collection[str]) -> bool:
+def clear_litter(folder: Path, keep: Collection[str]) -> bool:
     """Remove scratch space and every numbered file but `keep`. Needs the writer's lock.
 
     False if something had to be left for later, as on Windows a file that a reader has mapped.

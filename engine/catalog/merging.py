@@ -25,7 +25,7 @@ def fits_in_catalog(rows: int, size: int) -> bool:
 def plan_merge(stored: Sequence[StoredPart], pending: Pending) -> list[Part]:
     """The parts to rewrite as one segment next. Empty when the index is in shape."""
     parts: list[Part] = list(stored)
-    overflowing = pending.rows > 0 and not fits_in_catalog(len(pending.slots), pending.bytes)
+    overflowing = pending.rows > 0 and not fits_in_catalog(len(pending.held_ids), pending.bytes)
     if overflowing:
         parts.append(pending)
     parts.sort(key=lambda part: part.rows)

@@ -23,7 +23,7 @@ REMOVED = -1
 
 
 class Pending(Part):
-    """Batches in order of arrival. A row that is deleted keeps its slot, with the id `REMOVED`.
+    """Batches in order of arrival. A row that is deleted keeps its place, with the id `REMOVED`.
 
     Adding a batch copies no earlier row. They are put together when a query first needs them.
     """
@@ -31,7 +31,7 @@ class Pending(Part):
     def __init__(self, definition: Definition) -> None:
         self.rows = 0
         self.bytes = 0
-        self.slots: IntArray = NO_IDS
+        self.held_ids: IntArray = NO_IDS
         self._definition = definition
         self._batches: tuple[Batch, ...] = ()
         # The columns of the first so many batches. Successors inherit it, and decode only the rest.
@@ -41,7 +41,7 @@ class Pending(Part):
         """With these rows too."""
         if batch is None:
             return self
-        pending = self._successor(np.concatenate([self.slots, batch.ids]), self.rows + len(batch.ids))
+        pending = self._successor(np.concatenate([self.held_ids, batch.ids]), self.rows + len(batch.ids))
         pending._batches += (batch,)
         pending.bytes += batch.vectors.nbytes + len(batch.columns)
         return pending
@@ -50,9 +50,9 @@ class Pending(Part):
         """Without these distinct, live rows."""
         if not len(ids):
             return self
-        slots = self.slots.copy()
-        slots[places_in(slots, ids)] = REMOVED
-        return self._successor(slots, self.rows - len(ids))
+        held_ids = self.held_ids.copy()
+        held_ids[places_in(held_ids, ids)] = REMOVED
+        return self._successor(held_ids, self.rows - len(ids))
 
     def packed(self, definition: Definition) -> Batch | None:
         """The live rows as one batch, for this definition or a later one."""
@@ -67,7 +67,7 @@ class Pending(Part):
         return Batch(self.ids, self.vectors, columns)
 
     def holds(self, ids: IntArray) -> NDArray[np.bool_]:
-        return np.asarray((places_in(self.slots, ids) >= 0) & (ids != REMOVED))
+        return np.asarray((places_in(self.held_ids, ids) >= 0) & (ids != REMOVED))
 
     @property
     def live(self) -> None:
@@ -76,13 +76,13 @@ class Pending(Part):
     @lazy
     def ids(self) -> IntArray:
         """Of the live rows."""
-        return self.slots.compress(self.slots != REMOVED)
+        return self.held_ids.compress(self.held_ids != REMOVED)
 
     @property
     def vectors(self) -> NDArray[Any]:
         """A copy of the live rows, of which there must be some."""
         vectors = np.concatenate([batch.vectors for batch in self._batches])
-        return vectors if self.rows == len(vectors) else vectors[self.slots != REMOVED]
+        return vectors if self.rows == len(vectors) else vectors[self.held_ids != REMOVED]
 
     @lazy
     def segment(self) -> Segment:
@@ -105,12 +105,12 @@ class Pending(Part):
         ]
         columns = concatenate(decoded + rest)
         self._decoded = (len(self._batches), [columns])
-        if self.rows < len(self.slots):
-            columns = columns.take(arrow_integers(np.flatnonzero(self.slots != REMOVED)))
+        if self.rows < len(self.held_ids):
+            columns = columns.take(arrow_integers(np.flatnonzero(self.held_ids != REMOVED)))
         return MemoryTable(self.ids, columns)
 
-    def _successor(self, slots: IntArray, rows: int) -> Pending:
+    def _successor(self, held_ids: IntArray, rows: int) -> Pending:
         pending = Pending(self._definition)
-        pending.slots, pending.rows, pending.bytes = slots, rows, self.bytes
+        pending.held_ids, pending.rows, pending.bytes = held_ids, rows, self.bytes
         pending._batches, pending._decoded = self._batches, self._decoded
         return pending

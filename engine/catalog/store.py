@@ -15,7 +15,7 @@ from engine.arrays import IntArray
 from engine.catalog.commits import Commit, is_latest, read_commit
 from engine.catalog.database import Database
 from engine.catalog.draft import Draft
-from engine.catalog.folder import fingerprint, has_scratch, require_index, sweep, unused_number
+from engine.catalog.folder import clear_litter, fingerprint, has_scratch, require_index, unused_number
 from engine.catalog.intake import Mode
 from engine.catalog.manifest import Summary
 from engine.catalog.part import OnDamage
@@ -79,7 +79,7 @@ class Store:
         """Keeps a slow refresh from replacing a later commit, or reopening a closed handle."""
         self._draft: Draft | None = None
         self._database: Database | None = None
-        self._swept_at: Summary | None = None
+        self._cleared_at: Summary | None = None
         """The commit that this handle last left without litter."""
         self._has_litter = False
         self._seen: tuple[int, int] | None = None
@@ -180,8 +180,8 @@ class Store:
         database, base = self._catch_up()
         first_file = base.manifest.next_file
         # With no commit since our last, litter can only come from a write that began with scratch space.
-        if base.summary is not self._swept_at or has_scratch(self.path):
-            self._sweep(base)
+        if base.summary is not self._cleared_at or has_scratch(self.path):
+            self._clear_litter(base)
             if self._has_litter:
                 first_file = max(first_file, unused_number(self.path))
         return database, Draft(base, first_file, self._options, lock, self._cache)
@@ -206,21 +206,21 @@ class Store:
             commit = self._commit = draft.commit(database)
         if draft.made_files or commit.manifest is not manifest:
             with suppress(OSError):  # The commit stands, and the next write tries again.
-                self._sweep(commit)
+                self._clear_litter(commit)
         elif not self._has_litter:
-            self._swept_at = commit.summary
+            self._cleared_at = commit.summary
 
-    def _sweep(self, latest: Commit) -> None:
-        self._swept_at = None
-        self._has_litter = not sweep(self.path, latest.snapshot.file_names)
+    def _clear_litter(self, latest: Commit) -> None:
+        self._cleared_at = None
+        self._has_litter = not clear_litter(self.path, latest.snapshot.file_names)
         if not self._has_litter:
-            self._swept_at = latest.summary
+            self._cleared_at = latest.summary
 
     def _recover(self, lock: WriterLock) -> None:
         """A commit that raised may have taken effect, so only the catalog can say which files are litter."""
         with suppress(OSError, EngineError):
             lock.require_in_place()
-            self._sweep(read_commit(self.path) if self._commit is None else self._catch_up()[1])
+            self._clear_litter(read_commit(self.path) if self._commit is None else self._catch_up()[1])
 
     def _refresh(self) -> Commit:
         with self._commit_lock:

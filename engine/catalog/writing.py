@@ -41,7 +41,7 @@ class FileMaker:
         self._cache = cache
 
     def workspace(self) -> tuple[int, Path]:
-        """A number that no file has, and an empty directory for it. A sweep removes what is left there."""
+        """A number that no file has, and an empty directory for it. What is left there is litter."""
         number, self.next_file = self.next_file, self.next_file + 1
         scratch = self.folder / SCRATCH
         if not scratch.exists():

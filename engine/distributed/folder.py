@@ -163,14 +163,14 @@ class NewBuild:
         """Remove what the manifest, old or new, does not need."""
         if _current_build(self._folder) != self._build:
             _discard(self._build, self._folder)
-        _sweep(self._folder)
+        _clear_litter(self._folder)
 
 
 @contextmanager
 def new_build(path: Path, overwrite: bool) -> Iterator[NewBuild]:
     """Room for a build. Unless the block commits it, the path stays as it was."""
     with publishing(path, _SHARDED, overwrite, _LOCK_SECONDS) as folder:
-        _sweep(folder)
+        _clear_litter(folder)
         build = NewBuild(folder)
         try:
             yield build
@@ -190,7 +190,7 @@ def _current_build(folder: Path) -> Path | None:
         return None
 
 
-def _sweep(folder: Path) -> None:
+def _clear_litter(folder: Path) -> None:
     """Remove every build but the current one. If the manifest cannot tell which that is, all stay."""
     current = _current_build(folder)
     if current is not None or not _holds_index(folder):
@@ -203,7 +203,7 @@ def _discard(path: Path, folder: Path) -> None:
     """Rename before removing: a running task cannot be stopped, but fails once its paths are gone."""
     if path.exists():
         litter = folder / _new_build_name()
-        # Windows allows neither while a worker holds the files. The next build sweeps them.
+        # Windows allows neither while a worker holds the files. The next build clears them.
         with suppress(PermissionError):
             files.rename(path, litter)
         with suppress(OSError):
