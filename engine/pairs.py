@@ -59,17 +59,28 @@ def _pairs(
                     np.full(count, radius),
                     threads,
                     windows[at] if later_only else windows[:0],
-                    most_hits=2 * _PAIRS_AT_ONCE if count > 1 else None,
+                    most_hits=2 * _PAIRS_AT_ONCE,
                 )
             except ResultTooLargeError:
                 if count == 1:
-                    raise
+                    first = windows[start, 0] if later_only else 0
+                    yield from _many_pairs(plan, vectors[at], ids[at], radius, first)
+                    start += 1
                 batch = max(count // 4, 1)
                 continue
             start += count
             batch = min(16 * batch, 1 << 16, max(count * _PAIRS_AT_ONCE // (len(others) + 1), 1))
             if len(others):
                 yield np.repeat(ids[at], counters[:, HITS]), others, distances
+
+
+def _many_pairs(plan: Plan, row: np.ndarray, own: np.ndarray, radius: float, first: int) -> Iterator[Pairs]:
+    """Those of one row that has too many for a batch, from the position `first` on, a window at a time."""
+    step = max(_PAIRS_AT_ONCE // len(plan.segments), 1)
+    for start in range(first, max(segment.positions for segment in plan.segments), step):
+        distances, others, _ = within(plan, row, np.full(1, radius), 1, np.array([[start, start + step]]))
+        if len(others):
+            yield own.repeat(len(others)), others, distances
 
 
 def self_join(querier: Querier, radius: float, threads: int | None) -> Iterator[Pairs]:
@@ -100,9 +111,14 @@ def cross_join(left: Querier, right: Querier, radius: float, threads: int | None
         raise InvalidInputError(
             "a join needs the same scales in both indexes: build one with scales=other.info.scales"
         )
+    # Every metric is symmetric, and the cost goes by the queries, so the smaller index supplies them.
+    if is_swapped := left.snapshot.rows > right.snapshot.rows:
+        left, right, order = right, left, None if order is None else np.argsort(order)
     plan = right.plan(Request(WITHIN))
     return (
-        pairs for part in left.snapshot.parts for pairs in _pairs(plan, part, radius, threads, False, order)
+        (found, asking, distances) if is_swapped else (asking, found, distances)
+        for part in left.snapshot.parts
+        for asking, found, distances in _pairs(plan, part, radius, threads, False, order)
     )
 
 

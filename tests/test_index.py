@@ -86,6 +86,19 @@ def test_looking_rows_up(named):
     assert named.attributes([30, 10])["year"].to_pylist() == [9, 7]
 
 
+def test_the_smaller_index_of_a_join_asks_and_its_pairs_come_in_bounded_chunks(build, monkeypatch):
+    monkeypatch.setattr(pairs, "_PAIRS_AT_ONCE", 100)
+    small = build([[0.0], [-5.0]], ids=[7, 8])
+    with engine.open(build(np.arange(700.0)[:, None]).path, writable=True) as big:
+        big.add(np.arange(700.0, 750.0)[:, None])
+        chunks = list(big.join(np.inf, small))
+        assert not small.io.pages and max(len(left) for left, _, _ in chunks) <= 200
+        left, right, distances = joined(chunks)
+        assert_array_equal((left, right), (np.arange(750).repeat(2), [7, 8] * 750))
+        assert_array_equal(distances, left + 5 * (right - 7))
+        assert_array_equal(joined(big.join(np.inf))[:2], np.triu_indices(750, 1))
+
+
 def test_joins_and_graphs_come_in_bounded_chunks(build, monkeypatch):
     monkeypatch.setattr(pairs, "_PAIRS_AT_ONCE", 1000)
     index = build(np.arange(500.0)[:, None])

@@ -32,7 +32,7 @@ def test_ids_that_can_be_added_can_be_looked_up(writable, ids):
 
 
 @pytest.mark.parametrize(
-    "ids", [[1.5], [np.nan], [2.0**53], np.float32([2**24]), [True], ["1"], [2**63], [None]]
+    "ids", [[1.5], [np.nan], [2.0**53], np.float32([2**24]), [True], [True, 2], ["1"], [2**63], [None]]
 )
 def test_ids_that_cannot_be_added_cannot_be_looked_up(writable, ids):
     with writable(ROWS) as index:

@@ -103,6 +103,8 @@ def test_a_join_with_another_index(build, rng, tree, metric):
     ours, theirs, distances = joined(left.join(radius, right))
     assert_array_equal(ours, np.repeat(np.arange(250), counts))
     assert_same((distances, theirs), expected)
+    turned = joined((b, a, apart) for a, b, apart in right.join(radius, left))
+    assert_array_equal(turned, (ours, theirs, distances))
 
 
 def test_a_batch_of_many_chunks_on_any_threads(audit, rng):
