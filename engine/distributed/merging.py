@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from engine.kernels.compiler import EntryPoint
+from engine.kernels.heaps import precedes
+from engine.kernels.spans import Doubles, Longs
 from engine.planning.plan import MOST_HITS, too_large
 from engine.results import RadiusResult, SearchResult
 from engine.search.task import HITS
@@ -53,6 +56,27 @@ def concatenate(answers: Sequence[Answer]) -> Answer:
     )
 
 
+@EntryPoint
+def interleave(
+    distances: Doubles, ids: Longs, heads: Longs, ends: Longs, counts: Longs, order: Longs
+) -> None:
+    """Fill `order` with the places of each query's first `counts` hits, from lists that are sorted already.
+
+    `heads` and `ends` bound the lists: for each query, one from every shard.
+    """
+    shards, done = len(heads) // len(counts), 0
+    for query in range(len(counts)):
+        for _ in range(counts[query]):
+            best, distance, row_id = -1, 0.0, 0
+            for each in range(query * shards, (query + 1) * shards):
+                at = heads[each]
+                if at < ends[each] and (best < 0 or precedes(distances[at], ids[at], distance, row_id)):
+                    best, distance, row_id = each, distances[at], ids[at]
+            order[done] = heads[best]
+            heads[best] += 1
+            done += 1
+
+
 def merge(k: int | None, *answers: Answer) -> Answer:
     """Every shard's answer to the same queries as one, with each query's nearest k if there is a k."""
     whole, count = concatenate(answers), len(answers[0].counters)
@@ -61,12 +85,11 @@ def merge(k: int | None, *answers: Answer) -> Answer:
     counters = np.sum([answer.counters for answer in answers], axis=0)
     if not len(whole.ids):
         return replace(whole, counters=counters)
-    queries = np.repeat(np.tile(np.arange(count), len(answers)), whole.counters[:, HITS])
-    order = np.lexsort((whole.ids, whole.distances, queries))
     if k is not None:
-        counts = counters[:, HITS]
-        ranks = np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts)
-        order, counters[:, HITS] = order[ranks < k], np.minimum(counts, k)
+        counters[:, HITS] = np.minimum(counters[:, HITS], k)
+    sizes, order = whole.counters[:, HITS], np.empty(counters[:, HITS].sum(), np.int64)
+    heads, ends = (each.reshape(-1, count).T.copy() for each in (sizes.cumsum() - sizes, sizes.cumsum()))
+    interleave(whole.distances, whole.ids, heads.ravel(), ends.ravel(), counters[:, HITS].copy(), order)
     columns = None if whole.columns is None else whole.columns.take(order)
     return Answer(whole.distances[order], whole.ids[order], counters, columns, whole.least_pages)
 
