@@ -1,4 +1,4 @@
-"""Tables on disk: Parquet files and folders of them, Arrow files, and text."""
+"""Tables on disk: Parquet files and folders of them, and Arrow files."""
 
 import os
 from collections import defaultdict
@@ -25,24 +25,6 @@ _LOGGED_TABLES = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _BUFFER_BYTES = 1 << 16
 # One huge value in a dictionary must not make every batch tiny.
 _LEAST_DICTIONARY_ROWS = 64
-
-
-class Text(Table):
-    """One of the readers in `text`, whose batches are small already."""
-
-    def __init__(self, reader: Any, typed: bool) -> None:
-        self._reader, self.delimited = reader, None if typed else reader
-        self.file, self.named, self.notes = reader.file, reader.named, reader.notes
-        self.describe(reader.names, reader.types)
-        self.key_column = reader.key_column
-        self.row_labels |= {reader.key_column} - {None}
-
-    def locate(self, row: int) -> str:
-        return str(self._reader.locate(row))
-
-    def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
-        yield from self._reader.read(wanted, most_rows)
-        self.notes = self._reader.notes
 
 
 def open_arrow(path: str) -> Table:
@@ -194,7 +176,7 @@ def _has_values(table: Table, position: int) -> bool:
 
 def unify_types(tables: list[Table]) -> None:
     """Give columns of one name the type that Arrow promotes them to, so that no file's order matters."""
-    typed = [table for table in tables if table.named and not table.delimited]
+    typed = [table for table in tables if table.named and not table.is_delimited]
     found = defaultdict(list)
     for table in typed:
         for position, name in enumerate(table.names):

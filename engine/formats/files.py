@@ -63,8 +63,8 @@ def open_path(path: str, options: FileOptions) -> list[Piece]:
     if suffix in _JSON_LINES and not os.path.getsize(path):
         return [frames.Frame((), path)]  # It has no header, so this is how an empty table is written.
     if suffix in _JSON_LINES:
-        return [datasets.Text(JsonLines(path, compression), typed=True)]
-    return [datasets.Text(Delimited(path, compression, **options.text), typed=False)]
+        return [JsonLines(path, compression)]
+    return [Delimited(path, compression, **options.text)]
 
 
 def _open_arrays(path: str, suffix: str, options: FileOptions) -> Piece:

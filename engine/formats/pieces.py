@@ -111,8 +111,8 @@ class Table(Piece, ABC):
     """Columns whose reader may count on no value repeating."""
     key_column: int | None = None
     """The column that the format itself makes the key."""
-    delimited: Any = None
-    """The reader, if the cells are text without types. `types` are then guesses from the first lines."""
+    is_delimited = False
+    """Whether the cells are text without types. `types` are then guesses from the first lines."""
 
     def describe(self, names: list[str], types: list["pa.DataType"], schema: Any = None) -> None:
         """pandas' saved index is known by its name too, since its metadata is easily lost."""

@@ -60,7 +60,7 @@ class Reader:
         if self.plan and "attributes" in self.plan.labels:
             from engine.formats.tables import attribute_schema
 
-            if self.plan.piece.delimited:
+            if self.plan.piece.is_delimited:
                 self.require_repeatable("Attributes in text files are read twice")
             plans = self._items if isinstance(self._items, list) else [self.plan]
             self.schema = attribute_schema(plans, self._layout)

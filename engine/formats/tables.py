@@ -53,13 +53,13 @@ def attribute_schema(plans: list[ColumnPlan], layout: Layout) -> pa.Schema:
     """Of these tables. Text takes a pass, since its last line can show that numbers are codes."""
     first = plans[0]
     names, types = first.attribute_names, [first.piece.types[p] for p in first.labels["attributes"]]
-    if first.piece.delimited:
+    if first.piece.is_delimited:
         from engine.formats.text import attribute_types
 
         known = dict.fromkeys(layout.get("not_text", ()), pa.int64()) | dict.fromkeys(
             layout.get("text", ()), pa.string()
         )
-        files = [(plan.piece.delimited, plan.labels["attributes"]) for plan in plans if plan.piece.delimited]
+        files = [(plan.piece, plan.labels["attributes"]) for plan in plans if plan.piece.is_delimited]
         types = attribute_types(files, [known.get(name) for name in names])
     return _schema(names, types, first.piece)
 
@@ -110,7 +110,7 @@ def table_raw_chunks(
     for role, positions in plan.labels.items():
         types = map(_cell_type, schema.types) if role == "attributes" else [_LABEL_TYPES[role]]
         wanted += zip(positions, types, strict=True)
-    wanted += [(position, pa.null()) for position in plan.assumed_empty if piece.delimited]
+    wanted += [(position, pa.null()) for position in plan.assumed_empty if piece.is_delimited]
     piece.distinct, width, done = plan.labels.get("keys", ()), 0, 0
     if vectors:
         kind = getattr(kinds[0], "storage_type", kinds[0])

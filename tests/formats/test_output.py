@@ -59,7 +59,7 @@ def test_a_formula_behind_invisible_text_stays_text_and_comes_back(tmp_path, sta
     with path.open(newline="", encoding="utf-8") as file:
         written = [row[1] for row in csv.reader(file)]
     assert written[1:3] == [f"'{text}" for text in texts[:2]]
-    assert next(Delimited(str(path), None).read([(1, pa.string())], 9))[0].to_pylist() == texts
+    assert next(Delimited(str(path), None).read([(1, pa.string())], 9, 0))[0].to_pylist() == texts
 
 
 def test_times_beyond_the_year_9999(tmp_path):

@@ -36,6 +36,7 @@ SAVED = {
     "title": "Buoys of 1998, east\n\n" + CLEAN,
     "padded title": "Buoys,,,\nExported,2024,,\n,,,\n" + CLEAN,
     "comments": "# one\n" * 300 + CLEAN + "# the end\n",
+    "a long preamble": f"## {'p' * 300}\n" * 1000 + CLEAN,
     "commented header": "# " + CLEAN.replace(",", " "),
     "blank lines": "\n" + CLEAN.replace("\n", "\n\n  \n"),
     "empty rows at the end": CLEAN + ',,,\n\n"","","",""\n,,,\n',
@@ -253,6 +254,16 @@ def test_line_ends_and_nuls_survive_in_a_large_file(read, save, inside, shift):
     assert got.attributes["a"] == cells
 
 
+@pytest.mark.parametrize("odd", ["\n", " \t\n", "\r", "", "5," + "p" * BLOCK_BYTES + "\n"], ids=len)
+def test_an_odd_line_far_down_plain_ones_is_counted(read, save, odd):
+    count = BLOCK_BYTES // 70
+    half = f"1,{'p' * 97}\r\n" * count
+    text = f"x,a\n{half}{odd}{half}"
+    assert read(save(text), columns="x").rows == [[1]] * count + [[5]] * ("5" in odd) + [[1]] * count
+    with pytest.raises(InvalidInputError, match=f"line {2 * count + 2 + bool(odd)},"):
+        read(save(text + "q,p\n"), columns="x")
+
+
 def test_arrow_must_find_every_row(read, save, monkeypatch):
     read_csv = pa.csv.read_csv
     monkeypatch.setattr(pa.csv, "read_csv", lambda *arguments: read_csv(*arguments).slice(1))
@@ -327,11 +338,13 @@ def test_json_lines(read, save):
         ('{"v": [1, null]}', "missing.*line 3"),
         ('{"v": [1, 2]} {"v": [1, 2]}', "one (row|object) on"),
         ('{"v": [1, 2], "a": 9007199254740993}', "line 3 has 9007199254740993"),
+        ('{"v": [1, 2], "b": [0.5, -9007199254740993]}', "line 3 has -9007199254740993"),
+        ('{"v": [1, 2], "b": {"c": 18446744073709551615}}', "line 3 has 18446744073709551615"),
     ],
 )
 def test_a_mistake_in_json_lines(read, save, last, message):
     with pytest.raises(InvalidInputError, match=message):
-        read(save(f'{{"v": [1, 2], "a": 0.5}}\n\n{last}\n', "a.jsonl"), attributes="a")
+        read(save(f'{{"v": [1, 2], "a": 1e30, "b": null}}\n\n{last}\n', "a.jsonl"), attributes="a,b")
 
 
 @pytest.mark.parametrize("values", [[[None, None], [None], [], None], [{"b": [[None, None], [None]]}] * 2])

@@ -81,7 +81,7 @@ def check(path, table, header, /, **options):
     wanted = [
         (position, pa.float64() if name in "xy" else pa.string()) for position, name in enumerate(table)
     ]
-    columns = [pa.chunked_array(each).to_pylist() for each in zip(*found.read(wanted, 4), strict=True)]
+    columns = [pa.chunked_array(each).to_pylist() for each in zip(*found.read(wanted, 4, 0), strict=True)]
     assert columns == [[None if cell == "" else cell for cell in column] for column in table.values()]
 
 

@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from engine.formats.chunk import CHUNK_BYTES
+from engine.formats.pieces import Wanted
 from engine.formats.text import cells
 from engine.formats.text.dialect import Sniffed
 from engine.formats.text.lines import BLOCK_BYTES, BOM, CACHED_BYTES, Records, read_ahead
@@ -25,6 +28,8 @@ _QUOTE_ADVICE = "If quotes are part of the text, set quote='none' (--quote)"
 class Delimited(Sniffed):
     """Gives each column in whichever type is asked for: null, int64, float64, a list of those, or string."""
 
+    is_delimited = True
+
     @cached_property
     def _quotes_enclose(self) -> bool:
         """CSV has quoting. Other files may not, and one stray quote anywhere shows that."""
@@ -37,26 +42,19 @@ class Delimited(Sniffed):
                 return False
         return syntax.quoted
 
-    @cached_property
-    def _unjoined(self) -> set[tuple[int, ...]]:
-        """The first line and size of blocks whose quotes an earlier pass found to close on their lines."""
-        return set()
-
     def _syntax_of(self, block: Records) -> Syntax:
-        return self._syntax._replace(quoted=b'"' in block.data and self._quotes_enclose)
+        return self._syntax._replace(quoted=block.has_quotes and self._quotes_enclose)
 
     def _join(self, lines: Records, more: bool) -> Records:
         syntax = self._syntax_of(lines)
-        place = (*lines.lines[:1].tolist(), len(lines.data))
-        if not syntax.quoted or place in self._unjoined:
+        if not syntax.quoted:
             return lines
         try:
             block = syntax.join(lines, more)
         except StrayQuoteError as error:
             complaint = f"has a quote that does not close its cell. {_QUOTE_ADVICE}; otherwise correct it."
             raise self.refusal(error.args[0], complaint) from None
-        if len(block.data) == len(lines.data) and len(block.lines) == len(lines.lines):
-            self._unjoined.add(place)
+        if block is lines:
             return lines
         starts = lines.offsets.searchsorted(block.offsets)
         for record in () if self._surely_quoted else np.flatnonzero(np.diff(starts) > 1):
@@ -120,7 +118,7 @@ class Delimited(Sniffed):
                 texts[record] = syntax.separator.join((found + [""] * width)[:width])
         return block.rewritten(texts).only(kept)
 
-    def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
+    def _columns(self, wanted: Wanted) -> Iterator[tuple[int, list[pa.Array]]]:
         if (line := self.doubtful_title) and (0, _TEXT) in wanted:
             raise self.refusal(line, f"may be a title or a row. Set skip={line} or skip={line - 1} (--skip).")
         rows = 0
@@ -133,7 +131,7 @@ class Delimited(Sniffed):
         if rows > 2:
             self._refuse_totals(block, [each for each in wanted if each[1] == pa.float64()][:1])
 
-    def _refuse_totals(self, block: Records, summed: list[tuple[int, pa.DataType]]) -> None:
+    def _refuse_totals(self, block: Records, summed: Wanted) -> None:
         written = self._syntax_of(block).split(block.text(len(block.lines) - 1))
         if summed and any(_TOTALS.fullmatch(unquoted(cell.strip())) for cell in written):
             total = 0.0
@@ -142,7 +140,7 @@ class Delimited(Sniffed):
             if (last := column[-1].as_py()) and math.isclose(total - last, last, rel_tol=1e-3):
                 raise self.refusal(block.lines[-1], "is a row of totals, not data. Remove it.")
 
-    def _parsed(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[Records, list[pa.Array]]]:
+    def _parsed(self, wanted: Wanted) -> Iterator[tuple[Records, list[pa.Array]]]:
         types = dict(wanted)
         types |= {position: _TEXT for position, kind in wanted if kind != pa.float64()}
         # Looking for marks of gaps takes a tenth of Arrow's time, so it starts with the first that fails.
@@ -165,11 +163,14 @@ class Delimited(Sniffed):
         lines = block.lines[-1] - block.lines[0] + len(block.text(len(block.lines) - 1).splitlines())
         spanning = syntax.quoted and bool(lines > len(block.lines))
         # Threads share the block in parts that fit a core's cache, unless cells span lines:
-        # Arrow drops an LF where it cuts after a CR.
-        share = max(CACHED_BYTES, _COLUMN_BYTES * len(self.types) // 2) + int(np.diff(block.offsets).max())
-        share = len(block.data) + len(BOM) if spanning else share
+        # Arrow drops an LF where it cuts after a CR. Nor can they hurry the thread that decompresses.
+        share = max(2 * CACHED_BYTES, _COLUMN_BYTES * len(self.types) // 2)
+        # A row must fit in a part. One of plain lines that does not is an error, and gets a second attempt.
+        share += 0 if block.known_offsets is None else int(np.diff(block.offsets).max())
+        share = len(block.data) + len(BOM) if spanning or self._compression else share
         # Arrow would drop a byte-order mark that starts a cell, and version 21 misses a quote after a NUL.
-        data = block.data.replace(b"\0", _NOT_UTF8) if (hidden := b"\0" in block.data) else block.data
+        hidden = syntax.quoted and b"\0" in block.data
+        data = block.data.replace(b"\0", _NOT_UTF8) if hidden else block.data
         table = csv.read_csv(
             pa.py_buffer(BOM + data if data.startswith(BOM) else data),
             csv.ReadOptions(
@@ -216,9 +217,9 @@ class Delimited(Sniffed):
 
 
 def attribute_types(
-    files: Iterable[tuple[Delimited, list[int]]], known: list[pa.DataType | None]
+    files: Iterable[tuple[Any, list[int]]], known: list[pa.DataType | None]
 ) -> list[pa.DataType]:
-    """For each attribute, the type that holds its every cell, in files that have it at these positions.
+    """For each attribute, the type that holds its every cell, in `Delimited` files at these positions.
 
     `known` has the types in the index: text stays text, and beside any other type NA is a gap.
     """
@@ -227,7 +228,9 @@ def attribute_types(
         for kind in known
     ]
     for table, positions in files:
-        for columns in table.read([(position, pa.string()) for position in positions], 1 << 20):
+        for columns in table.read(
+            [(position, pa.string()) for position in positions], BLOCK_BYTES, CHUNK_BYTES
+        ):
             for seen, column in zip(found, columns, strict=True):
                 if "text" not in seen:
                     seen |= cells.contents(column, table.decimal)

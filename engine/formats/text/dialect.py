@@ -53,14 +53,15 @@ class Sniffed(TextTable):
         if above and "'" in above.text:
             names = unguard_formulas(pa.array(names)).to_pylist()
         self.named = above is not None
-        self.names = names if above else [str(number + 1) for number in range(len(names))]
         columns = list(zip(padding, *(row.cells + padding for row in body), strict=False))
-        self.types = list(map(_type, columns, names))
+        numbers = [str(number + 1) for number in range(len(names))]
+        self.describe(names if above else numbers, list(map(_type, columns, names)))
         self.decimal = decimal or _decimal(columns, sample.separator)
         if self.decimal == "," and not decimal:
             self.note("read commas in numbers as decimal marks")
         words = self.types[0] == pa.string() and set(self.types[1:]) == {pa.float64()}
-        self.key_column = 0 if self._promised or (blanks and words and not above) else None
+        if self._promised or (blanks and words and not above):
+            self.key_column, self.row_labels = 0, {0}
 
         quoted = quote != "none" and self._promised is None
         self._syntax = Syntax(sample.separator, quoted, not blanks and _is_padded(body))

@@ -1,16 +1,16 @@
 """Reads JSON Lines: an object on each line, whose fields are the columns."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from engine.errors import InvalidInputError
+from engine.formats.pieces import Wanted
 from engine.formats.text.lines import Records, TextTable
-
-_LONG_INTEGER = rb"\s*:\s*-?[0-9]{16,}\s*[,}]"
+from engine.formats.values import EXACT_INTEGERS
 
 
 class JsonLines(TextTable):
@@ -27,7 +27,7 @@ class JsonLines(TextTable):
             except pa.ArrowTypeError as error:
                 complaint = f"or a later one changes a field's type ({error}). Give it one type throughout."
                 raise self.refusal(block.lines[0], complaint) from None
-        self.names, self.types = self._schema.names, self._schema.types
+        self.describe(self._schema.names, self._schema.types)
         if not self.names:
             raise InvalidInputError(f"{file} has no rows. Check that it is the right file.")
 
@@ -35,20 +35,22 @@ class JsonLines(TextTable):
         blocks = (block.only(~block.made_of(" \t")) for block in self.blocks())
         return (block for block in blocks if len(block.lines))
 
-    def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
+    def _columns(self, wanted: Wanted) -> Iterator[tuple[int, list[pa.Array]]]:
         # Arrow 21 loses items from lists of the type null.
         schema = pa.schema(_as_text(pa.struct(self._schema), pa.types.is_null))
         for block in self._rows():
             batch = self._accounted(self._parse(block, schema), block)
             for position, _ in wanted:
-                # Arrow would round it to fit beside fractions, or beyond 64 bits.
-                name = json.dumps(self.names[position], ensure_ascii=False).encode()
-                floats = self.types[position] == pa.float64()
-                for match in re.finditer(re.escape(name) + _LONG_INTEGER, block.data) if floats else ():
-                    if (value := int(match[0][len(name) :].strip(b" \t:,}"))) != float(value):
-                        line = block.lines[block.offsets.searchsorted(match.start()) - 1]
-                        raise self.refusal(line, f"has {value}, which a float would round. Put it in quotes.")
+                if _has_huge_floats(column := batch.column(position)):
+                    self._refuse_rounded(block, self.names[position], column)
             yield len(batch), [_retyped(batch.column(p), self.types[p]) for p, _ in wanted]
+
+    def _refuse_rounded(self, block: Records, name: str, column: pa.Array) -> None:
+        """Arrow rounds an integer to fit beside fractions, or beyond 64 bits."""
+        for line, text, value in zip(block.lines, block.texts(), column.to_pylist(), strict=True):
+            for lost in _numbers(json.loads(text).get(name)) - _numbers(value):
+                if isinstance(lost, int):
+                    raise self.refusal(line, f"has {lost}, which a float would round. Put it in quotes.")
 
     def _parse(self, block: Records, schema: pa.Schema | None) -> pa.Table:
         # As one piece, so that the row in Arrow's message counts from the block's start.
@@ -60,6 +62,20 @@ class JsonLines(TextTable):
             line = block.lines.take(int(row) if row.isdigit() else 0, mode="clip")
             advice = "Put one object on each line, and give each field one type."
             raise self.refusal(line, f"cannot be read as JSON Lines: {cause.rstrip('.')}. {advice}") from None
+
+
+def _has_huge_floats(column: pa.Array) -> bool:
+    if pa.types.is_struct(column.type):
+        return any(map(_has_huge_floats, column.flatten()))
+    if pa.types.is_list(column.type):
+        return _has_huge_floats(column.flatten())
+    return column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= EXACT_INTEGERS
+
+
+def _numbers(value: object) -> set[float]:
+    if isinstance(value, dict | list):
+        return set().union(*map(_numbers, value.values() if isinstance(value, dict) else value))
+    return {value} if isinstance(value, int | float) else set()
 
 
 def _retyped(column: pa.Array, kind: pa.DataType) -> pa.Array:

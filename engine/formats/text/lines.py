@@ -1,32 +1,51 @@
 """A text file as blocks of numbered records. A record is a line, or several that a quoted cell joins."""
 
+import os
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from engine.errors import InvalidInputError
+from engine.formats.pieces import Batches, Table, Wanted, reading
 
 MAX_RECORD = 16 << 20
 # Smaller blocks cost more calls for each column, and larger ones more page faults.
 BLOCK_BYTES = 2 << 20
 # What a core's cache holds, beside the results of working on it.
-CACHED_BYTES = 1 << 19
+CACHED_BYTES = 1 << 18
 BOM = "\ufeff".encode()
 
 
-class Records(NamedTuple):
+@dataclass
+class Records:
     """Record i is `data[offsets[i]:offsets[i + 1]]`, with its line end, and starts on `lines[i]`."""
 
-    data: bytes
-    offsets: np.ndarray
+    data: bytes | bytearray
+    known_offsets: np.ndarray | None
+    """None for `plain_lines`, until they are needed."""
     lines: np.ndarray
 
+    @property
+    def offsets(self) -> np.ndarray:
+        if self.known_offsets is None:
+            self.known_offsets = line_offsets(self.data)
+        return self.known_offsets
+
+    @cached_property
+    def has_quotes(self) -> bool:
+        return b'"' in self.data
+
     def text(self, record: int) -> str:
+        if self.known_offsets is None and record == len(self.lines) - 1:
+            return self.data[self.data.rfind(b"\n", 0, -1) + 1 :].decode().rstrip("\r\n")
         return self.data[self.offsets[record] : self.offsets[record + 1]].decode().rstrip("\r\n")
 
     def texts(self) -> list[str]:
@@ -37,7 +56,7 @@ class Records(NamedTuple):
         return Records(b"".join(encoded), np.cumsum([0, *map(len, encoded)]), self.lines)
 
     def cut(self, start: int, stop: int) -> "Records":
-        if (start, stop, self.offsets[-1]) == (0, len(self.lines), len(self.data)):
+        if (start, stop) == (0, len(self.lines)):
             return self
         offsets = self.offsets[start : stop + 1]
         return Records(self.data[offsets[0] : offsets[-1]], offsets - offsets[0], self.lines[start:stop])
@@ -51,6 +70,8 @@ class Records(NamedTuple):
 
     def made_of(self, characters: str) -> np.ndarray:
         """Which records hold nothing but these ASCII characters."""
+        if self.known_offsets is None and characters.isspace():
+            return np.zeros(len(self.lines), bool)
         codes = f"{characters}\r\n\x1a".encode()
         found = is_among(np.frombuffer(self.data, np.uint8).take(self.offsets[:-1]), codes)
         if not found.any():
@@ -62,27 +83,50 @@ class Records(NamedTuple):
         return np.frombuffer(matches.buffers()[1], bool, len(matches))
 
 
+Join = Callable[[Records, bool], Records]
+
+
 def is_among(codes: np.ndarray, characters: bytes) -> np.ndarray:
     table = np.zeros(256, bool)
     table[list(characters)] = True
     return table.take(codes)
 
 
-def places(codes: np.ndarray, character: str) -> np.ndarray:
-    """Where a character is. A whole block's mask would fall out of the cache, and take twice as long."""
-    starts = range(0, len(codes) + 1, CACHED_BYTES)
-    return np.concatenate([np.flatnonzero(codes[i : i + CACHED_BYTES] == ord(character)) + i for i in starts])
+def plain_lines(data: bytearray) -> int:
+    """The number of lines if each ends with an LF and none starts blank, and otherwise 0."""
+    if not data.endswith(b"\n") or data[0] <= ord(" "):
+        return 0
+    codes, count, returns = np.frombuffer(data, np.uint8), 1, b"\r" in data
+    for start in range(0, len(codes), CACHED_BYTES):
+        part = codes[start : start + CACHED_BYTES + 1]
+        ends = part == ord("\n")
+        lone_return = returns and ((part[:-1] == ord("\r")) & ~ends[1:]).any()
+        if lone_return or (ends[:-1] & (part[1:] <= ord(" "))).any():
+            return 0
+        count += int(np.count_nonzero(ends[:-1]))
+    return count
 
 
-def line_offsets(data: bytes) -> np.ndarray:
+def line_offsets(data: bytes | bytearray) -> np.ndarray:
     """0, and the place after each LF, CR LF or CR."""
     codes = np.frombuffer(data, np.uint8)
-    ends = places(codes, "\n")
+    ends = np.flatnonzero(codes == ord("\n"))
     if b"\r" in data:
-        returns = places(codes, "\r")
+        returns = np.flatnonzero(codes == ord("\r"))
         alone = returns[codes.take(returns + 1, mode="clip") != ord("\n")]
         ends = np.union1d(ends, alone) if len(alone) else ends
     return np.append(0, ends + 1)
+
+
+def _cut_at_line_end(data: bytearray, filled: int, more: bool) -> bytearray:
+    """Leave only whole lines, and return the rest. A last CR waits, since its LF may follow."""
+    end = data.rfind(b"\n") + 1
+    end = max(end, data.rfind(b"\r", end, -1) + 1) if more else filled
+    rest = data[end:filled]
+    del data[end:]
+    if not more and not data.endswith((b"\n", b"\r")):
+        data += b"\n"
+    return rest
 
 
 def read_ahead(blocks: Iterator[Records]) -> Iterator[Records]:
@@ -96,21 +140,18 @@ def read_ahead(blocks: Iterator[Records]) -> Iterator[Records]:
             block = later.result() if later else next(blocks, None)
 
 
-class TextTable:
-    """A table in UTF-8 text, which can be read any number of times. `compression` is Arrow's name for it.
+class TextTable(Table):
+    """A table in UTF-8 text, which can be read any number of times. `compression` is Arrow's name for it."""
 
-    `notes` has what was guessed, and `key_column` is where a vocabulary has its tokens.
-    """
-
-    names: list[str]
-    types: list[pa.DataType]
-    named = True
-    key_column: int | None = None
+    file: str
+    notes: list[str]
     doubtful_title: int | None = None
     """A skipped line that would be a row, of missing values, if the first column were text."""
 
     def __init__(self, file: str, compression: str | None) -> None:
-        self.file, self._compression, self.notes = file, compression, list[str]()
+        self.file, self._compression, self.notes = file, compression, []
+        self._plain: dict[tuple[int, int], int] = {}
+        """By first line and size, the lines of each block in which an earlier pass found nothing to do."""
 
     def note(self, guess: str) -> None:
         if (note := f"{self.file}: {guess}") not in self.notes:
@@ -119,47 +160,43 @@ class TextTable:
     def refusal(self, line: int, complaint: str) -> InvalidInputError:
         return InvalidInputError(f"{self.file}, line {line} {complaint}")
 
-    def blocks(
-        self, start: int = 1, join: Callable[[Records, bool], Records] | None = None, size: int = BLOCK_BYTES
-    ) -> Iterator[Records]:
+    def blocks(self, start: int = 1, join: Join | None = None, size: int = BLOCK_BYTES) -> Iterator[Records]:
         """The lines from `start` on. `join` makes them records, and may leave some for later if told so."""
-        rest, line = b"", 1
-        for number, piece in enumerate(self._pieces(size)):
-            more, piece = len(piece) == size, piece if number else piece.removeprefix(BOM)
-            # Ending at a line's end now saves copying the block later.
-            end = (more and piece.rfind(b"\n") + 1) or len(piece)
-            data = rest + memoryview(piece)[:end]
-            if not more and not data.endswith((b"\n", b"\r")):
-                data += b"\n"
-            offsets = line_offsets(data)
-            if np.diff(offsets, append=len(data)).max() > MAX_RECORD:
-                raise self.refusal(line, f"is over {MAX_RECORD:,} bytes long. Put one row on a line.")
-            # The last line waits, since its LF may be in the next piece.
-            count = max(0, len(offsets) - 1 - (more and data.endswith(b"\r")))
-            above = min(count, max(0, start - line))
-            lines = block = Records(data, offsets[: count + 1], np.arange(line, line + count)).cut(
-                above, count
-            )
-            self._check_encoding(lines)
-            if join:
-                block = join(lines, more)
-            done = above + int(np.searchsorted(lines.offsets, len(block.data)))
-            rest, line = data[offsets[done] :] + piece[end:], line + done
-            yield block
+        # A small file, even a compressed one, needs no large buffer.
+        size, rest, line, more = min(size, 16 * os.path.getsize(self.file) + 1), bytearray(), 1, True
+        with reading(self.file, "text"), pa.input_stream(self.file, compression=self._compression) as stream:
+            rest += stream.read(len(BOM)).removeprefix(BOM)
+            while more:
+                data = bytearray(len(rest) + size)
+                data[: len(rest)] = rest
+                filled = len(rest) + stream.readinto(memoryview(data)[len(rest) :])
+                more = filled == len(data)
+                if filled > MAX_RECORD and np.diff(line_offsets(data), append=filled).max() > MAX_RECORD:
+                    raise self.refusal(line, f"is over {MAX_RECORD:,} bytes long. Put one row on a line.")
+                rest = _cut_at_line_end(data, filled, more)
+                if count := self._plain.get((line, len(data)), 0):
+                    block = Records(data, None, np.arange(line, line + count))
+                else:
+                    block, count, still_open = self._block(data, line, start, join, more)
+                    rest[:0] = still_open
+                line += count
+                yield block
 
-    def _pieces(self, size: int) -> Iterator[bytes]:
-        """Only the last is short."""
-        try:
-            with pa.input_stream(self.file, compression=self._compression) as stream:
-                while len(piece := stream.read(size)) == size:
-                    yield piece
-        except OSError as error:
-            if error.errno:  # The system's trouble, not the file's.
-                raise
-            raise InvalidInputError(
-                f"{self.file} cannot be read as text: {error}. Check its suffix, and that it is whole."
-            ) from error
-        yield piece
+    def _block(
+        self, data: bytearray, line: int, start: int, join: Join | None, more: bool
+    ) -> tuple[Records, int, bytes | bytearray]:
+        """The records in these lines, how many lines are done with, and the text of one that is open."""
+        offsets = None if (count := plain_lines(data)) else line_offsets(data)
+        count = count if offsets is None else len(offsets) - 1
+        above = min(count, max(0, start - line))
+        lines = Records(data, offsets, np.arange(line, line + count)).cut(above, count)
+        self._check_encoding(lines)
+        block = join(lines, more) if join else lines
+        if still_open := lines.data[len(block.data) :]:
+            count = above + int(lines.offsets.searchsorted(len(block.data)))
+        elif join and block is lines and offsets is None and not above:
+            self._plain[line, len(data)] = count
+        return block, count, still_open
 
     def _check_encoding(self, block: Records) -> None:
         # UTF-16 and binary numbers can pass for UTF-8, but have zero bytes from the start.
@@ -183,22 +220,22 @@ class TextTable:
             row -= len(block.lines)
         return self.file
 
-    def read(self, wanted: list[tuple[int, pa.DataType]], batch_rows: int) -> Iterator[list[pa.Array]]:
-        """At least one batch, with an array for each position and type."""
+    def read(self, wanted: Wanted, most_rows: int, most_bytes: int) -> Batches:
+        """A block is small already, so `most_bytes` is not needed."""
         columns = None
         for rows, columns in self._columns(wanted):
-            for start in range(0, rows, batch_rows):
-                yield columns if rows <= batch_rows else [each.slice(start, batch_rows) for each in columns]
+            for start in range(0, rows, most_rows):
+                yield columns if rows <= most_rows else [each.slice(start, most_rows) for each in columns]
         if columns is None:
             yield [pa.nulls(0, kind) for _, kind in wanted]
 
+    @abstractmethod
     def _rows(self) -> Iterator[Records]:
         """The records that are rows."""
-        raise NotImplementedError
 
-    def _columns(self, wanted: list[tuple[int, pa.DataType]]) -> Iterator[tuple[int, list[pa.Array]]]:
+    @abstractmethod
+    def _columns(self, wanted: Wanted) -> Iterator[tuple[int, list[pa.Array]]]:
         """For each block that has rows: their number, and their columns."""
-        raise NotImplementedError
 
     def _accounted(self, table: pa.Table, block: Records) -> Any:
         if len(table) != len(block.lines):

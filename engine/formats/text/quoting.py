@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.formats.text.lines import MAX_RECORD, Records, is_among, line_offsets, places
+from engine.formats.text.lines import MAX_RECORD, Records, is_among, line_offsets
 
 BLANKS = " "
 """The separator that stands for any run of spaces and tabs."""
@@ -43,7 +43,7 @@ class Syntax(NamedTuple):
     def join(self, block: Records, more: bool) -> Records:
         """Lines as records. If there are `more`, a last one that is still open is left out."""
         codes = np.frombuffer(block.data, np.uint8)
-        quotes = places(codes, '"')
+        quotes = np.flatnonzero(codes == ord('"'))
         before = np.searchsorted(quotes, block.offsets)
         # Usually quotes take turns to open and close. Index -1 is a line end, as a first cell needs.
         outside = codes.take(np.append(quotes[::2] - 1, quotes[1::2] + 1))
@@ -51,6 +51,8 @@ class Syntax(NamedTuple):
             starts = before % 2 == 0
         else:
             starts = self._walk(block, np.flatnonzero(np.diff(before)))
+        if starts.all():
+            return block
         kept = np.flatnonzero(starts)
         end = block.offsets[kept[-1]]
         if not starts[-1] and (not more or len(block.data) - end > MAX_RECORD):
@@ -83,7 +85,7 @@ class Syntax(NamedTuple):
         codes = np.frombuffer(data, np.uint8)
         low = codes <= ord(" ")
         if not (low[0] or (low[1:] & low[:-1]).any()):
-            return block._replace(data=data)
+            return Records(data, block.known_offsets, block.lines)
         gaps = (codes == ord(" ")) | (codes == ord("\n")) | (codes == ord("\r"))
         for step in (1, -1):  # Blanks that follow a blank or start a line, and then those that end one.
             kept = (codes != ord(" ")) | ~np.roll(gaps, step)

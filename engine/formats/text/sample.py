@@ -144,8 +144,8 @@ def take_sample(
     data, lines = b"", 0
     for block in source.blocks(skip + 1, size=_HEAD_BYTES):
         data, lines = data + block.data, lines + len(block.lines)
-        closed = lines >= 2 * _FEWEST_ROWS and data.count(b'"') % 2 == 0
-        if closed or (lines > 3 and len(data) >= BLOCK_BYTES):
+        enough = lines - data.count(b"\n#") >= 2 * _FEWEST_ROWS and len(data) > _HEAD_BYTES // 2
+        if (enough and data.count(b'"') % 2 == 0) or (lines > 3 and len(data) >= BLOCK_BYTES):
             break
     text = data.decode()
     samples: list[Sample] = []
