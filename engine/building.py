@@ -7,6 +7,7 @@ import numpy as np
 
 from engine.arguments import one_of, parse_memory, parse_size, switch, whole_number
 from engine.catalog import create_index
+from engine.catalog.clusters import are_labels, labelled
 from engine.catalog.intake import open_rows
 from engine.errors import InvalidInputError
 from engine.formats import Source
@@ -15,6 +16,7 @@ from engine.metrics import check_layout, stated_metric
 from engine.pager.geometry import choose_block_size
 from engine.progress import OnProgress, reporting
 from engine.segment import BuildOptions
+from engine.segment.clusters import GIVEN
 from engine.settings import CLUSTERINGS, METRICS, TREES, Settings
 from engine.threads import thread_count
 
@@ -50,7 +52,8 @@ def build(
     tree
         "ctree" or "vptree".
     clustering
-        The top level: "auto", "harp", "spectral", "kmeans", None, or a scikit-learn clusterer.
+        The top level: "auto", "harp", "spectral", "kmeans", None, a scikit-learn clusterer, or an
+        integer label for each row.
     metric
         One of `engine.METRICS`. By default "euclidean", or the distance that an HDF5 file states.
     dtype
@@ -80,7 +83,7 @@ def build(
     if metric is not None:
         one_of(metric, "metric", METRICS)
     clusterer = clustering if hasattr(clustering, "fit_predict") else None
-    if clusterer is None and clustering is not None:
+    if clusterer is None and clustering is not None and not are_labels(clustering):
         one_of(clustering, "clustering", CLUSTERINGS)
     budget = parse_memory(memory)
     reading = {"dtype": dtype, "columns": columns, "missing": missing, "metric": metric}
@@ -88,6 +91,9 @@ def build(
     source = vectors if isinstance(vectors, Source) else open_rows(vectors, budget, **reading, **labels)
     metric = metric or stated_metric(source.stated_metric)
     check_layout(metric, source.dimensions, source.dtype)
+    given = None
+    if are_labels(clustering):
+        (source, given), clustering = labelled(source, clustering), GIVEN
     requested_block_size = None if block_size is None else parse_size(block_size, "block_size")
     settings = Settings(
         dimensions=source.dimensions,
@@ -101,7 +107,7 @@ def build(
         scales=_checked_scales(scales, metric, source.dimensions),
     )
     with reporting(progress) as report:
-        options = BuildOptions(budget, thread_count(threads), report, clusterer)
+        options = BuildOptions(budget, thread_count(threads), report, clusterer, given)
         create_index(path, source, settings, options, overwrite=switch(overwrite, "overwrite"))
     return Index(path)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from engine.arguments import one_of, parse_memory, parse_size, switch, whole_number
 from engine.catalog import Snapshot, Store
+from engine.catalog.clusters import clusters_of
 from engine.catalog.intake import open_additions
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import Chunk, Source
@@ -257,6 +258,10 @@ class Index:
     def chunks(self) -> Iterator[Chunk]:
         """Every row, with its id, key and attributes, in bounded memory and no particular order."""
         return self.snapshot.chunks(self._on_damage)
+
+    def clusters(self) -> pa.Table:
+        """Every row's `id`, ascending, and its top-level `cluster`, or null if it is in none."""
+        return clusters_of(self._queried())
 
     def evict(self) -> None:
         """Drop the index from the caches, so that the next query reads from the device.

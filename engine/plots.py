@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from engine.catalog import Part, masks
+from engine.catalog.clusters import cluster_ranges
 from engine.errors import InvalidInputError
 from engine.extras import import_extra
-from engine.segment import Segment
 from engine.segment.layout import PADDING_ID
 from engine.settings import Settings
 from engine.trees.nodes import END, LINK, START, UNUSED, entries_of
@@ -94,7 +94,7 @@ def draw_index(index: Index) -> Figure:
         raise InvalidInputError("There is no tree to draw: the index is empty, or needs compact to get one.")
     figure, (scatter, sizes, fullness) = _panels([4.2, 2.6, 3.7], 3.8)
     part = max(snapshot.stored, key=lambda each: each.rows)
-    starts, ends = top_level_clusters(part.segment, snapshot.clustering)
+    _, starts, ends = (ranges if len(ranges := cluster_ranges(part)) else _root_entries(part)).T
     palette = import_extra("matplotlib", "plot").colormaps["tab20"].colors
     colours = np.resize(palette[0::2] + palette[1::2], (len(starts), 3))
 
@@ -122,17 +122,11 @@ def draw_index(index: Index) -> Figure:
     return figure
 
 
-def top_level_clusters(segment: Segment, clustering: str) -> tuple[np.ndarray, np.ndarray]:
-    """Where each cluster starts and ends, in tree order. Without a clusterer, the root's entries."""
-    entries, root = entries_of(segment.nodes()), segment.header.root
-    if root == 0 and clustering not in ("none", "kmeans"):  # it found one cluster, which needs no node above
-        return np.array([0]), np.array([segment.positions])
-    # Beyond sixteen, clusters are grouped under the nodes that follow the root.
-    last = len(entries) - 1 if root else root
-    top = entries[root : last + 1].reshape(-1, entries.shape[2])
-    top = top[(top[:, LINK] != UNUSED) & ((top[:, LINK] <= root) | (top[:, LINK] > last))]
-    top = top[np.argsort(top[:, START])]
-    return top[:, START], top[:, END]
+def _root_entries(part: Part) -> np.ndarray:
+    """The tree's own first cuts, in the form of `cluster_ranges`."""
+    top = entries_of(part.segment.nodes())[part.segment.header.root]
+    top = top[top[:, LINK] != UNUSED]
+    return np.column_stack([np.arange(len(top)), top[:, START], top[:, END]])
 
 
 def page_use(index: Index) -> dict[str, tuple[int, float]]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from engine.arrays import IntArray
 from engine.catalog import commits, masks, merging
+from engine.catalog.clusters import kept_labels
 from engine.catalog.commits import Commit
 from engine.catalog.database import Database
 from engine.catalog.export import Rows, rows_to_merge
@@ -233,7 +234,8 @@ class Draft:
 
     def _merge(self, parts: Sequence[Part]) -> None:
         snapshot = self.snapshot
-        merged, _ = self.maker.write_part(snapshot.definition, rows_to_merge(snapshot.definition, parts))
+        rows = rows_to_merge(snapshot.definition, parts)
+        merged, _ = self.maker.write_part(snapshot.definition, rows, kept_labels(parts))
         assert merged is not None
         stored = [part for part in snapshot.stored if part not in parts]
         self._advance(

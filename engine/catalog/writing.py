@@ -21,6 +21,7 @@ from engine.catalog.part import StoredPart
 from engine.pager.blocks import BlockFile, BlockFileWriter
 from engine.pager.cache import Cache
 from engine.segment import BuildOptions, write_segment
+from engine.segment.clusters import Labels
 from engine.system import files
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class FileMaker:
         return number, scratch / str(number)
 
     def write_part(
-        self, definition: Definition, rows: Iterable[Rows]
+        self, definition: Definition, rows: Iterable[Rows], labels: Labels | None = None
     ) -> tuple[StoredPart | None, Definition]:
         """A part for these rows, if there are any, and the definition with any scales that they fixed."""
         number, space = self.workspace()
@@ -60,8 +61,9 @@ class FileMaker:
         files.make_directory(space / "segment-scratch")
         with ExitStack() as resources:
             table = _table_writer(table_path, definition, resources)
+            options = self.options if labels is None else replace(self.options, labels=labels)
             summary = write_segment(
-                segment_path, _divert(rows, table), settings, space / "segment-scratch", self.options
+                segment_path, _divert(rows, table), settings, space / "segment-scratch", options
             )
             if summary is None:
                 return None, definition

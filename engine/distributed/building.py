@@ -14,6 +14,7 @@ import numpy as np
 
 from engine import building
 from engine.arguments import parse_memory, switch, whole_number
+from engine.catalog.clusters import are_labels
 from engine.distributed import inputs, repeats
 from engine.distributed.cluster import Cluster, Job
 from engine.distributed.folder import MOST_SHARDS, Shard, attempt_path, new_build
@@ -82,6 +83,8 @@ def build(
     """
     if shards is not None and whole_number(shards, "shards") > MOST_SHARDS:
         raise InvalidInputError(f"shards is {shards:,}, and the most is {MOST_SHARDS:,}. Use larger shards.")
+    if are_labels(clustering):
+        raise InvalidInputError("Each shard finds its own clusters, so clustering cannot be labels here.")
     source, overwrite = _checked_source(source), switch(overwrite, "overwrite")
     named, given = _split_labels({"ids": ids, "keys": keys, "attributes": attributes})
     reading = named | {"dtype": dtype, "columns": columns, "missing": missing, "metric": metric}

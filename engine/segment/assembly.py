@@ -26,6 +26,7 @@ class Assembly:
         model_region.flush()
         self.sketches = self._region(regions.sketches)
         self.fine = self._region(regions.fine, shape.fine_bytes or 1)
+        self.clusters = self._region(regions.clusters)
         self.nodes = self._region(regions.nodes)
         self._leaves = self._region(regions.leaves, shape.row_bytes)
         self._ids = self._region(regions.ids)

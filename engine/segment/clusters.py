@@ -13,10 +13,14 @@ from engine.kernels.lanes import LANES, least_lane, only, splat
 from engine.kernels.norms import L2, distances_to
 from engine.kernels.scalars import low_ones, quotient
 from engine.kernels.spans import Floats, Longs, subspan
+from engine.segment.spool import ids_of
 from engine.settings import Settings
 from engine.sketch.encode import embedded_points
 from engine.sketch.model import FEW_DIMENSIONS, Model, Shape
 from engine.trees.dispatch import BY_CLUSTERING, BY_NAME
+
+GIVEN = "labels"
+"""The name of a clustering that the user gave as a label for each row."""
 
 _KMEANS_ROUNDS = 8  # Later rounds change no query's cost.
 _FITTED_ROWS = 4000  # Enough for a few dozen clusters, and quick for a clusterer that is quadratic.
@@ -30,6 +34,17 @@ class Clusters:
 
     count: int
     label: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A user's own clusters: their distinct labels, and each id's rank among those, or one more for none."""
+
+    values: np.ndarray
+    ranks_of: Callable[[np.ndarray], np.ndarray]
+
+    def clusters(self) -> Clusters:
+        return Clusters(len(self.values) + 1, lambda records, _: self.ranks_of(ids_of(records)))
 
 
 def resolve_clustering(settings: Settings, shape: Shape) -> str:

@@ -1,6 +1,6 @@
 """A segment's header, and where its regions lie. docs/format.md has the offsets.
 
-    header | model | run sketches | fine sketches | leaves | ids | look-up | nodes | checksums
+    header | model | run sketches | fine sketches | leaves | ids | look-up | clusters | nodes | checksums
 
 Each region starts on a block. A row's *position* is its place in tree order: it lies in leaf
 position // page_size. With sketches, positions are dense. Without, each cluster starts a new leaf,
@@ -24,6 +24,8 @@ MAGIC = int.from_bytes(b"nearpage", "little")
 MAX_POSITIONS = 2**31 - 1
 NO_ROOT = -1
 PADDING_ID = -1
+CLUSTER_BYTES = 24
+"""A top-level cluster is three int64: its label, and the start and end of its positions."""
 
 
 class Header(Struct):
@@ -43,6 +45,7 @@ class Header(Struct):
     greatest_id: int
     table_checksum: int
     shape: Shape
+    clusters: int
 
 
 class Regions(Struct):
@@ -54,6 +57,7 @@ class Regions(Struct):
     leaves: int
     ids: int
     lookup: int
+    clusters: int
     nodes: int
     checksums: int
     end: int
@@ -77,6 +81,7 @@ def regions_of(header: Header) -> Regions:
         "leaves": blocks_for(header.positions, regions.page_size),
         "ids": blocks_for(8 * header.positions, block_size),
         "lookup": blocks_for(4 * header.rows, block_size),
+        "clusters": blocks_for(CLUSTER_BYTES * header.clusters, block_size),
         "nodes": blocks_for(4 * header.nodes * node_shape(header.tree, shape).words, block_size),
         "checksums": 0,
     }

@@ -33,6 +33,8 @@ class Branch:
     children: list["Branch | Spool | None"]
     has_clusters: bool
     """Whether it tells top-level clusters apart, rather than dividing one."""
+    labels: list[range]
+    """Of each slot."""
 
 
 def shares_under(top: Branch | Spool | None) -> list[Spool]:
@@ -40,6 +42,15 @@ def shares_under(top: Branch | Spool | None) -> list[Spool]:
     if isinstance(top, Branch):
         return [share for child in top.children for share in shares_under(child)]
     return [] if top is None else [top]
+
+
+def clusters_under(top: Branch | Spool | None, label: int = 0) -> Iterator[tuple[int, int]]:
+    """In tree order: each top-level cluster that has rows, as its label and its number of shares."""
+    if isinstance(top, Branch) and top.has_clusters:
+        for labels, child in zip(top.labels, top.children, strict=True):
+            yield from clusters_under(child, labels.start)
+    elif top is not None:
+        yield label, len(shares_under(top))
 
 
 @dataclass
@@ -103,7 +114,7 @@ class Partitioner:
         with closing(Spool(whole.scratch, split.node.nbytes, _MOST_NODE_BYTES_HELD)) as node:
             node.append(split.node.view(np.uint8)[None])
         split.node = split.centres = np.empty(0, np.float32)
-        branch = Branch(node, [], split.has_clusters)
+        branch = Branch(node, [], split.has_clusters, split.labels)
         for slot, labels in enumerate(split.labels):
             child: Branch | Spool | None = None
             if slot in split.further:

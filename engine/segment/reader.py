@@ -14,7 +14,7 @@ from engine.pager.geometry import SECTOR
 from engine.pager.writing import MemorySink
 from engine.segment.assembly import Assembly
 from engine.segment.finding import find_positions
-from engine.segment.layout import NO_ROOT, PADDING_ID, Header, regions_of, unpack_header
+from engine.segment.layout import CLUSTER_BYTES, NO_ROOT, PADDING_ID, Header, regions_of, unpack_header
 from engine.segment.pages import ID_BYTES, SegmentView
 from engine.segment.spool import records_of
 from engine.settings import Settings
@@ -96,6 +96,22 @@ class Segment:
         words = self.view.nodes.words
         content = self.pages.read(self.regions.nodes * self.header.block_size, 4 * words * self.header.nodes)
         return content.view("<f4").reshape(-1, words)
+
+    def clusters(self) -> np.ndarray:
+        """A row of (label, start, end) for each top-level cluster that the file lists, in tree order."""
+        if not self.header.clusters:
+            return np.empty((0, 3), np.int64)
+        offset = self.regions.clusters * self.header.block_size
+        return self.pages.read(offset, CLUSTER_BYTES * self.header.clusters).view("<i8").reshape(-1, 3)
+
+    def rows_in(self, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """The positions and ids of the rows that a mask allows, or of all rows. Padding is no row."""
+        if mask is None:
+            positions = np.arange(self.positions)
+        else:
+            positions = np.flatnonzero(np.unpackbits(mask, count=self.positions, bitorder="little"))
+        ids = self.ids_at(positions)
+        return positions[ids != PADDING_ID], ids[ids != PADDING_ID]
 
     def ids_at(self, positions: np.ndarray, reader: Reader | None = None) -> np.ndarray:
         return self._items(self.regions.ids, ID_BYTES, positions, reader).view("<i8")

@@ -22,10 +22,10 @@ from engine.kernels.lanes import LANES
 from engine.progress import OnProgress
 from engine.segment.assembly import Assembly
 from engine.segment.budget import LEAST_SAMPLE_ROWS, Budget
-from engine.segment.clusters import fit_clusterer, kmeans, resolve_clustering
+from engine.segment.clusters import Labels, fit_clusterer, kmeans, resolve_clustering
 from engine.segment.grow import grow_tree
 from engine.segment.layout import MAX_POSITIONS, Header, regions_of
-from engine.segment.partition import Branch, Partitioner, shares_under
+from engine.segment.partition import Branch, Partitioner, clusters_under, shares_under
 from engine.segment.sorting import refuse_repeated_ids, sorted_records
 from engine.segment.spool import ID_BYTES, Spool, ids_of, records_of
 from engine.settings import TREES, Settings
@@ -50,6 +50,7 @@ class BuildOptions:
     threads: int | None = None
     progress: OnProgress | None = None
     clusterer: Any = None
+    labels: Labels | None = None
 
     def stage(self, name: str, total: int | None) -> Callable[[int], None]:
         """A function to call with each number of rows that the stage gets through."""
@@ -108,7 +109,9 @@ def write_segment(
     )
     nodes = node_shape(TREES.index(settings.tree), model.shape)
     clustering, clusters = resolve_clustering(settings, model.shape), None
-    if clustering == "kmeans":
+    if options.labels is not None:
+        clusters = options.labels.clusters()
+    elif clustering == "kmeans":
         if (count := min(LANES, rows // (LANES * model.shape.run_rows))) > 1:
             clusters = kmeans(tree_points(model, sample), nodes.axes, count)
     elif rows > model.shape.run_rows and (options.clusterer is not None or clustering in BY_CLUSTERING):
@@ -125,7 +128,7 @@ def write_segment(
 
     largest = max(share.rows for share in shares_under(top))
     with files.OutputFile(path) as file:
-        builder = _FileBuilder(file, settings, model, nodes, top, scratch, options, budget)
+        builder = _FileBuilder(file, settings, model, nodes, top, scratch, options, budget, clustering)
         checksum = builder.write(
             min(threads, budget.shares_at_once(model.shape, nodes, has_spilled, largest))
         )
@@ -155,6 +158,21 @@ def _spool(
     return spool, extent
 
 
+def _cluster_ranges(
+    top: Branch | Spool, starts: list[int], clustering: str, options: BuildOptions
+) -> np.ndarray:
+    """(label, start, end) of each top-level cluster. `starts` are the shares'."""
+    labels, shares = np.array(list(clusters_under(top))).T
+    edges = np.take(starts, [0, *shares.cumsum()])
+    ranges = np.column_stack([labels, edges[:-1], edges[1:]]).astype("<i8")
+    if options.labels is not None:
+        ranges = ranges[labels < len(options.labels.values)]
+        ranges[:, 0] = options.labels.values[ranges[:, 0]]
+    elif options.clusterer is None and clustering not in ("kmeans", *BY_CLUSTERING):
+        return ranges[:0]
+    return ranges
+
+
 class _FileBuilder:
     """Appends the shares, and then the branches above them."""
 
@@ -168,6 +186,7 @@ class _FileBuilder:
         scratch: Path,
         options: BuildOptions,
         budget: Budget,
+        clustering: str,
     ) -> None:
         self._model, self._nodes, self._top, self._seed = model, nodes, top, settings.seed
         self._shares = shares_under(top)
@@ -179,6 +198,7 @@ class _FileBuilder:
         self._first_runs = [0, *itertools.accumulate(runs)]
         self._starts = [0, *itertools.accumulate(positions)]
         self._advance = options.stage("writing", sum(rows))
+        clusters = _cluster_ranges(top, self._starts, clustering, options)
         self.header = Header(
             block_size=settings.block_size,
             rows=sum(rows),
@@ -187,8 +207,10 @@ class _FileBuilder:
             tree=nodes.tree,
             least_id=2**63 - 1,
             shape=shape,
+            clusters=len(clusters),
         )
         self._assembly = Assembly(file, self.header, model, budget.buffer)
+        self._assembly.clusters.append(clusters)
 
     def write(self, threads: int) -> int:
         grown = map_ahead(self._grow, self._shares, threads, self._stopping)
