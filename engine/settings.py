@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 STORED_TYPES = ("float64", "float32", "float16", "int8", "uint8")
 TREES = ("ctree", "vptree")

@@ -27,7 +27,7 @@ from engine.catalog.writing import FileMaker
 from engine.errors import InvalidInputError
 from engine.pager.cache import Cache
 from engine.segment import BuildOptions
-from engine.settings import Settings
+from engine.settings import FORMAT_VERSION, Settings
 from engine.sketch.extent import Extent
 from engine.system import files
 from engine.system.locks import WriterLock
@@ -141,10 +141,14 @@ class Draft:
         return sum(selection.counts)
 
     def compact(self) -> None:
-        """Rewrite the index as one segment, unless it is one already."""
+        """Rewrite the index as one segment of the current format, unless it is one already."""
         snapshot = self.snapshot
-        if len(snapshot.stored) > 1 or snapshot.pending_rows or snapshot.deleted_rows:
+        is_old = any(part.entry.format < FORMAT_VERSION for part in snapshot.stored)
+        if is_old or len(snapshot.stored) > 1 or snapshot.pending_rows or snapshot.deleted_rows:
             self._merge(snapshot.parts)
+        elif snapshot.format_version < FORMAT_VERSION:
+            self._advance(snapshot.stored, snapshot.pending)
+            self._changes = None
 
     def commit(self, database: Database) -> Commit:
         """Make the snapshot durable and visible, and let go of the files that it has replaced."""

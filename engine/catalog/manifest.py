@@ -4,6 +4,7 @@ The *manifest* lists the index's files. A *change* is a step taken since it was 
 deleted, then some added. The *summary* vouches for both.
 """
 
+import base64
 import json
 import struct
 import zlib
@@ -24,6 +25,8 @@ NO_IDS: IntArray = np.empty(0, np.int64)
 _CHECKSUM = struct.Struct("<I")
 _SUMMARY = struct.Struct("<QQQI")
 _CHANGE = struct.Struct("<QQ")
+_BYTES = "base64"
+"""In JSON, the one name of an object that stands for bytes."""
 
 
 def seal(payload: bytes) -> bytes:
@@ -57,6 +60,8 @@ class SegmentEntry(NamedTuple):
     table: FileEntry | None = None
     deletions: FileEntry | None = None
     deleted: int = 0
+    format: int = 1
+    """Of the segment and its table."""
 
     @property
     def files(self) -> list[FileEntry]:
@@ -86,16 +91,14 @@ class Manifest(NamedTuple):
     def encode(self) -> bytes:
         """As JSON."""
         segments = [entry._asdict() for entry in self.segments]
-        return json.dumps(
-            {**asdict(self.definition), "segments": segments, "next_file": self.next_file}
-        ).encode()
+        fields = {**asdict(self.definition), "segments": segments, "next_file": self.next_file}
+        return json.dumps(fields, default=lambda data: {_BYTES: base64.b64encode(data).decode()}).encode()
 
     @classmethod
     def decode(cls, payload: bytes) -> Self:
         """The reverse of `encode`."""
         fields = json.loads(payload)
-        scales = fields["settings"]["scales"]
-        settings = Settings(**fields["settings"] | {"scales": None if scales is None else tuple(scales)})
+        settings = Settings(**_setting(fields["settings"]))
         names = tuple(fields["attribute_names"])
         definition = Definition(settings, fields["layout"], fields["has_keys"], names, fields["schema"])
         for entry in fields["segments"]:
@@ -105,6 +108,15 @@ class Manifest(NamedTuple):
         return cls(
             definition, tuple(SegmentEntry(**entry) for entry in fields["segments"]), fields["next_file"]
         )
+
+
+def _setting(value: Any) -> Any:
+    """A value from JSON, with its tuples and bytes back."""
+    if isinstance(value, list):
+        return tuple(map(_setting, value))
+    if not isinstance(value, dict):
+        return value
+    return base64.b64decode(value[_BYTES]) if _BYTES in value else {k: _setting(v) for k, v in value.items()}
 
 
 class Batch(NamedTuple):

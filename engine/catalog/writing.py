@@ -22,6 +22,7 @@ from engine.pager.blocks import BlockFile, BlockFileWriter
 from engine.pager.cache import Cache
 from engine.segment import BuildOptions, write_segment
 from engine.segment.clusters import Labels
+from engine.settings import FORMAT_VERSION
 from engine.system import files
 
 if TYPE_CHECKING:
@@ -74,7 +75,9 @@ class FileMaker:
         files.remove(space)
         if settings.scales is None and summary.scales is not None:
             definition = replace(definition, settings=replace(settings, scales=summary.scales))
-        entry = SegmentEntry(number, summary.rows, summary.clustering, segment_file, table_file)
+        entry = SegmentEntry(
+            number, summary.rows, summary.clustering, segment_file, table_file, format=FORMAT_VERSION
+        )
         return open_part(self.folder, entry, definition.settings, self._cache), definition
 
     def write_deletions(self, part: StoredPart, deleted: Mask) -> StoredPart:
