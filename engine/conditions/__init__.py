@@ -15,6 +15,7 @@ SQL of our own, which keeps these rules on every release of DuckDB:
     functions.py    the functions that are allowed, and the work that each can take
     terms.py        translated expressions, their types and their bound values
     comparisons.py  =, <, IN and the like, exactly
+    plain.py        the simplest conditions, which Arrow judges more quickly
     translation.py  from the tree to SQL
     condition.py    runs that on columns
 

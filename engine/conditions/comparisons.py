@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from engine.conditions import plain
 from engine.conditions.database import ConditionError
 from engine.conditions.functions import SCALAR, Size
 from engine.conditions.literals import NULL, Literal, as_float32, is_number
@@ -33,6 +34,7 @@ def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
     if right.literal and (operator not in _MIRRORED or scope.type_of(left) == "JSON"):
         left = _read_as_numbers(scope, left, [right.literal], right.is_bound)
     sql, scale = _measured(scope, left)
+    name, test = left.compared, None
     if scale:
         right = scope.folded(right)
     left, right = beside_floats(scope, [left, right])
@@ -40,7 +42,9 @@ def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
         _require_comparable(scope, left, right)
         # No more of the left is read than the right has.
         terms = [replace(left, size=SCALAR), right]
-        return scope.combine(f"{left.sql} {operator} {right.sql}", terms, "BOOLEAN")
+        if right.literal and right.literal.type == scope.plain_inputs.get(name):
+            test = plain.comparison(name, operator, right.literal.text, right.literal.type)
+        return scope.tested(scope.combine(f"{left.sql} {operator} {right.sql}", terms, "BOOLEAN"), test)
     (neighbours,) = scale.locate([_as_number(scale, left, right.literal, right.is_bound)])
     below, above = neighbours or (None, None)
     limit = below if operator in (">", "<=") else above if operator in _MIRRORED or below == above else None
@@ -48,9 +52,11 @@ def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
         sql = f"{sql} {operator} NULL"
     elif limit is not None:
         sql = f"{sql} {operator} {scope.value(limit, scale.type, right.is_bound)}"
+        if scope.plain_inputs.get(name) == scale.type:
+            test = plain.comparison(name, operator, limit, scale.type)
     else:
         sql = "false" if operator.startswith("IS") else _always(sql, operator in ("<", ">"))
-    return scope.combine(sql, [left, right], "BOOLEAN")
+    return scope.tested(scope.combine(sql, [left, right], "BOOLEAN"), test)
 
 
 def among(scope: Scope, term: Term, literals: Sequence[Literal], is_bound: bool) -> Term:
@@ -83,6 +89,9 @@ def among(scope: Scope, term: Term, literals: Sequence[Literal], is_bound: bool)
     else:
         sql = f"{sql} IN (SELECT unnest({scope.values(texts, kind)}))"
     found = scope.combine(f"({sql}) OR NULL" if has_null else sql, [term], "BOOLEAN")
+    if texts and not has_null and scope.plain_inputs.get(term.compared) == kind:
+        is_fitted = scale or all(each.type == kind for each in literals)
+        scope.tested(found, plain.membership(term.compared, texts, kind) if is_fitted else None)
     return replace(found, is_bound=found.is_bound or is_bound)
 
 

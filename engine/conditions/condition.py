@@ -9,12 +9,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from engine.arrays import IntArray
-from engine.attributes.buffers import arrow_integers
+from engine.attributes.buffers import arrow_integers, fixed_bytes, validity
 from engine.attributes.schema import categories, decode
 from engine.attributes.types import DECIMAL_DIGITS, converted, with_leaves, without_nan
+from engine.conditions import plain
 from engine.conditions.database import ConditionError, session
 from engine.conditions.functions import COLUMN, SCALAR
-from engine.conditions.literals import NULL, Parameters
+from engine.conditions.literals import NO_PARAMETERS, NULL, Parameters
 from engine.conditions.scales import stored_scale
 from engine.conditions.terms import MOST_WORK, Scope, Term, too_much_work
 from engine.conditions.translation import Translator
@@ -22,6 +23,7 @@ from engine.errors import InvalidInputError
 
 # However long a row is, a condition may make so many copies of it.
 _FREE_COPIES = 8
+_ID = pa.field("id", pa.int64())
 
 
 class Condition:
@@ -30,7 +32,7 @@ class Condition:
     `names` are the stored columns that it reads. An attribute hides the id or key of the same name.
     """
 
-    def __init__(self, text: str, schema: pa.Schema, parameters: Parameters = ()) -> None:
+    def __init__(self, text: str, schema: pa.Schema, parameters: Parameters = NO_PARAMETERS) -> None:
         self._text, self._schema, self._scope = text, schema, Scope()
         # The key comes first, and so gives way.
         self._by_name = {name.lower(): name for name in schema.names}
@@ -40,8 +42,14 @@ class Condition:
         # Unlike a bare expression, a CASE stops at the first part of an AND that fails.
         self._sql = f"SELECT CASE WHEN {sql} THEN true ELSE false END FROM piece"
         self._values = self._scope.bound_in(sql)
+        self._test = self._scope.tests.get(sql)
         self.names = [name for name in self._terms if name is not None]
         self.uses_id = None in self._terms
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether Arrow judges it, and not DuckDB."""
+        return self._test is not None
 
     def passes(
         self, ids: IntArray, columns: Mapping[str, pa.Array], only: NDArray[np.bool_] | None = None
@@ -57,6 +65,11 @@ class Condition:
                 inputs[term.sql] = without_nan(converted(values, with_leaves(kind, _for_duckdb)))
                 if term.stored:
                     inputs[term.stored[0]] = values.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+        if self._test is not None:
+            verdicts = self._test(inputs)
+            passes = fixed_bytes(verdicts).view(np.bool_)
+            passes = passes & validity(verdicts) if verdicts.null_count else passes
+            return passes if only is None else passes[only]
         rows = pa.Table.from_arrays(list(inputs.values()), list(inputs))
         with self._explained():
             return self._verdicts(rows if only is None else rows.take(arrow_integers(only.nonzero()[0])))
@@ -80,7 +93,7 @@ class Condition:
         if name is None and given.lower() != "id":
             raise ConditionError(f"no attribute is named {given!r}")
         if name not in self._terms:
-            self._terms[name] = self._input(self._schema.field(name)) if name else self._scope.input("BIGINT")
+            self._terms[name] = self._input(self._schema.field(name) if name else _ID)
         return self._terms[name]
 
     def _input(self, field: pa.Field) -> Term:
@@ -90,6 +103,10 @@ class Condition:
         term.order, term.is_float32 = categories(field), set(_float_bits(field.type)) == {32}
         if pa.types.is_temporal(field.type):
             term.stored = (self._scope.input("BIGINT").sql, stored_scale(field.type))
+        kind = "BIGINT" if term.stored else term.type or ""
+        if term.stored or plain.TYPES.get(kind) == _for_duckdb(field.type):
+            self._scope.plain_inputs[term.compared] = kind
+            self._scope.tested(term, plain.flag(term.sql) if kind == "BOOLEAN" else None)
         return term
 
     @contextmanager

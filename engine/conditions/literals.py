@@ -22,8 +22,11 @@ class Literal(NamedTuple):
     """Of a LIST."""
 
 
-NULL = Literal("NULL")
-Parameters = tuple[tuple[str, Literal], ...]
+class Parameters(tuple[tuple[str, Literal], ...]):
+    """Names and their values, in a form that can be hashed, and that the caller can no longer change."""
+
+
+NULL, NO_PARAMETERS = Literal("NULL"), Parameters()
 
 _WHOLE_TYPES = (("INTEGER", 31), ("BIGINT", 63), ("HUGEINT", 127))
 
@@ -66,12 +69,12 @@ def as_float32(literal: Literal) -> Literal:
 
 
 def parameters(given: Any) -> Parameters:
-    """A user's `params`, in a form that can be hashed."""
-    if given is None:
-        return ()
+    """A user's `params`, checked."""
+    if given is None or isinstance(given, Parameters):
+        return given or NO_PARAMETERS
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise InvalidInputError('params must be a dict from names to values, such as {"year": 1990}.')
-    return tuple((name, _parameter(name, given[name])) for name in sorted(given))
+    return Parameters((name, _parameter(name, given[name])) for name in sorted(given))
 
 
 def _parameter(name: str, value: Any) -> Literal:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from engine.conditions.database import ConditionError, ask, quoted, session
 from engine.conditions.functions import NOTHING, SCALAR, Size
 from engine.conditions.literals import NULL, Literal, real
+from engine.conditions.plain import Test
 from engine.conditions.scales import Scale, scale_of
 
 # The work for one row, beyond a few passes over it. In bytes made; so many also take well under a second.
@@ -43,6 +44,11 @@ class Term:
     is_float32: bool = False
     """Whether its floats are stored as such, and unchanged. DuckDB gets them as float64."""
 
+    @property
+    def compared(self) -> str:
+        """What stands for it beside a literal."""
+        return self.stored[0] if self.stored else self.sql
+
 
 class Scope:
     """What the terms of one condition share."""
@@ -51,6 +57,10 @@ class Scope:
         self.work = NOTHING
         self.lambdas: list[Size] = []
         """The sizes of the lists whose lambdas are being translated."""
+        self.plain_inputs: dict[str, str] = {}
+        """The columns that Arrow can compare, and their types."""
+        self.tests: dict[str, Test] = {}
+        """By its SQL, Arrow's equal of each term that has one."""
         self._types: dict[str, str] = {}
         self._values: dict[str, str] = {}
 
@@ -66,6 +76,12 @@ class Scope:
         self.spend(sum(read, _STEP if size is SCALAR else size))
         is_constant = all(term.is_constant for term in terms)
         return Term(f"({sql})", kind, size, is_constant, any(term.is_bound for term in terms))
+
+    def tested(self, term: Term, test: Test | None) -> Term:
+        """The term, which gives what this test does."""
+        if test is not None:
+            self.tests[term.sql] = test
+        return term
 
     def spend(self, work: Size) -> None:
         """Count some work for each row."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from engine.conditions import functions, syntax
+from engine.conditions import functions, plain, syntax
 from engine.conditions.comparisons import among, are_float32, beside_floats, compare, require_unrounded
 from engine.conditions.database import ConditionError, quoted
 from engine.conditions.functions import EXPANSION, MOST_COMPUTED_LENGTH, NOTHING, SCALAR, Size
@@ -127,10 +127,14 @@ class Translator:
         return term
 
     def _not(self, term: Term) -> Term:
-        return self._scope.combine(f"NOT {term.sql}", [term], "BOOLEAN")
+        scope = self._scope
+        test = plain.negation(scope.tests.get(term.sql))
+        return scope.tested(scope.combine(f"NOT {term.sql}", [term], "BOOLEAN"), test)
 
     def _joined(self, word: str, terms: Sequence[Term]) -> Term:
-        return self._scope.combine(f" {word} ".join(term.sql for term in terms), terms, "BOOLEAN")
+        scope, texts = self._scope, [term.sql for term in terms]
+        test = plain.joined(word, list(map(scope.tests.get, texts)))
+        return scope.tested(scope.combine(f" {word} ".join(texts), terms, "BOOLEAN"), test)
 
     def _only_if(self, test: str, term: Term, otherwise: str = "NULL") -> Term:
         sql = f"(CASE WHEN {test.format(term.sql)} THEN {term.sql} ELSE {otherwise} END)"
@@ -150,14 +154,15 @@ class Translator:
             case "OPERATOR_NOT":
                 return self._not(first)
             case "OPERATOR_IS_NULL":
-                return scope.combine(f"{first.sql} IS NULL", [first], "BOOLEAN")
+                test = plain.is_null(first.compared) if first.compared in scope.plain_inputs else None
+                return scope.tested(scope.combine(f"{first.sql} IS NULL", [first], "BOOLEAN"), test)
             case "OPERATOR_TRY":
                 return replace(first, sql=f"TRY({first.sql})", literal=None, stored=None)
             case "COMPARE_IN":
                 items = [scope.folded(item) for item in rest]
-                plain = [item.literal for item in items if item.literal and item.literal.type != "LIST"]
+                singles = [item.literal for item in items if item.literal and item.literal.type != "LIST"]
                 others = [item for item in items if not item.literal or item.literal.type == "LIST"]
-                found = [among(scope, first, plain, any(item.is_bound for item in items))] if plain else []
+                found = [among(scope, first, singles, any(t.is_bound for t in items))] if singles else []
                 return self._joined("OR", found + [compare(scope, "=", first, item) for item in others])
             case "STRUCT_EXTRACT" | "ARRAY_EXTRACT" | "ARRAY_SLICE" if first.literal == NULL:
                 return first
