@@ -7,10 +7,14 @@ digits. So old rows always fit the latest schema.
 
 import base64
 import json
+from collections.abc import Mapping
 from functools import lru_cache, reduce
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from engine.attributes.buffers import arrow_integers
 from engine.attributes.types import completed, converted, is_storable, stored_type
 from engine.errors import InvalidInputError
 
@@ -105,11 +109,16 @@ def assemble(
     keys: pa.Array | None,
     attributes: pa.Table | None,
     old: pa.RecordBatch | None = None,
+    gaps: Mapping[str, NDArray[np.bool_]] | None = None,
 ) -> pa.RecordBatch:
-    """A user's columns in the index's schema. Those not given come from `old`, or are null."""
+    """A user's columns in the index's schema. Those not given, and `gaps`, come from `old`, or are null."""
     given = {} if attributes is None else dict(zip(attributes.column_names, attributes.columns, strict=True))
     if keys is not None:
         given[KEY] = keys
+    for name, is_gap in (gaps or {}).items():
+        if old is not None:
+            both = pa.concat_arrays([_fit(name, given[name], schema.field(name).type), old.column(name)])
+            given[name] = both.take(arrow_integers(np.arange(rows) + rows * is_gap))
     return _in_schema(schema, rows, old, given)
 
 

@@ -35,6 +35,8 @@ class Chunk:
         Strings, without nulls.
     attributes
         A table with the same schema in every chunk of an input.
+    gaps
+        For each attribute that only some rows were given, the rows that were not. They are null.
     """
 
     vectors: Array
@@ -42,3 +44,4 @@ class Chunk:
     row_numbers: Array
     keys: "pa.Array | None" = None
     attributes: "pa.Table | None" = None
+    gaps: dict[str, Array] | None = None

@@ -89,6 +89,7 @@ class _Given:
     def __init__(self, given: dict[str, Any]) -> None:
         self.labels: dict[str, Any] = {"ids": new_ids(given["ids"])} if "ids" in given else {}
         self.schema: Any = None
+        self._gaps: dict[str, Array] = {}
         if len(self.labels) < len(given):
             from engine.formats.tables import GivenAttributes, GivenKeys
 
@@ -96,6 +97,7 @@ class _Given:
                 self.labels["keys"] = GivenKeys(given["keys"], "keys")
             if "attributes" in given and (attributes := GivenAttributes(given["attributes"])).columns:
                 self.labels["attributes"], self.schema = attributes, attributes.schema
+                self._gaps = attributes.gaps
 
     def check_lengths(self, rows: int, final: bool = True) -> None:
         for role, values in self.labels.items():
@@ -107,10 +109,13 @@ class _Given:
 
     def take(self, rows: slice, kept: Array | None, place: Place) -> dict[str, Any]:
         chosen = slice(None) if kept is None else kept
-        return {
+        labels = {
             role: values[rows][chosen] if role == "ids" else values.take(rows, kept, place)
             for role, values in self.labels.items()
         }
+        if self._gaps:
+            labels["gaps"] = {name: gaps[rows][chosen] for name, gaps in self._gaps.items()}
+        return labels
 
 
 class _Stream(Source):
@@ -190,7 +195,7 @@ class _Stream(Source):
         numbers = self._reader.input.start + (
             np.arange(rows.start, rows.stop) if kept is None else rows.start + kept
         )
-        return Chunk(vectors, labels.get("ids"), numbers, labels.get("keys"), labels.get("attributes"))
+        return Chunk(vectors, labels.pop("ids", None), numbers, **labels)
 
     def _type(self, raw: RawChunk) -> np.dtype[Any]:
         if self._queries:
@@ -268,8 +273,8 @@ def open_source(
         For text files, where their first lines leave a doubt.
     """
     target = None if dtype is None else stored_type(dtype)
-    if type(data) is list and data and (len(data) == 1 or type(data[0]) is not list):
-        data = small_numbers(data)  # one row
+    if type(data) is list and data and (type(data[0]) is not list or _are_few_lists(data)):
+        data = small_numbers(data)
     labels = {} if ids is None else {"ids": ids}
     if keys is not None:
         labels["keys"] = keys
@@ -304,14 +309,18 @@ def open_queries(
     dimensions: int,
     layout: Layout | None = None,
     columns: Any = None,
+    keep: Any = None,
     missing: str = "error",
     metric: str | None = None,
     chunk_bytes: int = CHUNK_BYTES,
     **text: Any,
 ) -> Source:
-    """Open queries for one pass, as `read_queries` reads them. A chunk's `row_numbers` number its queries."""
+    """Open queries for one pass, as `read_queries` reads them. A chunk's `row_numbers` number its queries.
+
+    The columns named in `keep` become the chunks' `attributes`.
+    """
     opened = open_input(data, file_options("test", dimensions, layout, text))
-    reader = Reader(opened, columns, {}, layout, (), dimensions)
+    reader = Reader(opened, columns, {} if keep is None else {"attributes": keep}, layout, (), dimensions)
     return _Stream(reader, None, True, missing, layout, chunk_bytes, metric == "hamming", queries=True)
 
 
@@ -361,6 +370,11 @@ def file_options(
     return FileOptions(dataset, dimensions, text | {"known_names": (layout or {}).get("columns") or ()})
 
 
+def _are_few_lists(rows: list[Any]) -> bool:
+    """Any other kind of row may have a mask, or names for its values."""
+    return len(rows) <= _FEW_ROWS and set(map(type, rows)) == {list}
+
+
 def _plain_rows(data: Any, dimensions: int | None) -> Array | None:
     """An array that needs no `Reader`, which would take longer than a small call's real work."""
     if type(data) is not np.ndarray:
@@ -376,8 +390,7 @@ def _one_chunk(rows: Array, labels: dict[str, Any]) -> Source:
         given = _Given(labels)
         given.check_lengths(count)
         labels, text = given.take(slice(0, count), None, ROW), _text_attributes(given.schema)
-    chunk = Chunk(rows, labels.get("ids"), np.arange(count), labels.get("keys"), labels.get("attributes"))
-    source = Source(chunk, count)
+    source = Source(Chunk(rows, labels.pop("ids", None), np.arange(count), **labels), count)
     source.layout = text | {"missing": "error"} if text else None
     return source
 

@@ -1,14 +1,16 @@
 """Reads a table by its plan: coordinates as a matrix, and labels in their final form."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine.attributes.schema import schema_of
+from engine.attributes.schema import MAX_ATTRIBUTES, schema_of
 from engine.attributes.types import converted, is_storable, stored_type, without_nan
 from engine.errors import InvalidInputError
 from engine.formats.arrow import REFUSALS, is_number, is_vector, plain
@@ -72,16 +74,36 @@ class GivenKeys(Column):
 
 
 class GivenAttributes:
-    """Attributes that were passed as values."""
+    """Attributes that were passed as values: as columns, or as a dict for each row.
+
+    `gaps` marks, for each name that some of those dicts lack, the rows that lack it. They are null.
+    """
 
     def __init__(self, given: Any) -> None:
+        self.gaps: dict[str, Array] = {}
+        if isinstance(given, list | tuple):
+            given = self._as_columns(given)
         is_table = isinstance(given, Mapping) or hasattr(given, "columns") or hasattr(given, "schema")
         if not is_table and not (isinstance(given, np.ndarray) and given.dtype.names):
             raise InvalidInputError(
-                f"attributes must be a dict of columns, a table or column names, not {type(given).__name__}."
+                f"attributes must be a dict of columns, a list of dicts, a table or column names, "
+                f"not {type(given).__name__}."
             )
         frame = open_frame(given, with_index=False)
         self.columns, self.schema = frame.columns, _schema(frame.names, frame.types, frame)
+
+    def _as_columns(self, rows: Sequence[Any]) -> dict[Any, list[Any]]:
+        for number, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise InvalidInputError(
+                    f"The attributes of row {number} are {row!r:.40}. Give each row a dict, {{}} for none."
+                )
+        counts = Counter(chain.from_iterable(rows))
+        if len(counts) > MAX_ATTRIBUTES:
+            raise InvalidInputError(f"An index can have {MAX_ATTRIBUTES} attributes, not {len(counts)}.")
+        for name in (name for name, count in counts.items() if count < len(rows)):
+            self.gaps[str(name)] = np.array([name not in row for row in rows])
+        return {name: [row.get(name) for row in rows] for name in counts}
 
     def row_bytes(self) -> int:
         return sum(column.row_bytes() for column in self.columns)
