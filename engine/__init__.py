@@ -22,7 +22,7 @@ from engine.errors import (
 from engine.settings import METRICS
 
 if TYPE_CHECKING:
-    from engine.building import build
+    from engine.building import build, create
     from engine.ctree.harp import HARP
     from engine.index import Index
     from engine.opening import open, verify
@@ -35,6 +35,7 @@ __version__ = "0.1.0"
 # Imported on first use: `nearpage --help` needs no Numba, and a query no scikit-learn.
 _HOMES = {
     "build": "building",
+    "create": "building",
     "open": "opening",
     "verify": "opening",
     "warmup": "warming",
@@ -65,6 +66,7 @@ __all__ = [
     "ResultTooLargeError",
     "SearchResult",
     "build",
+    "create",
     "open",
     "verify",
     "warmup",
@@ -72,7 +74,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("sklearn", "distributed"):
+    if name in ("sklearn", "distributed", "langchain"):
         return importlib.import_module(f"engine.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'engine' has no attribute {name!r}")

@@ -30,6 +30,12 @@ def switch(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def seconds(value: Any, name: str) -> float:
+    if not (hasattr(value, "__float__") and value >= 0):
+        raise InvalidInputError(f"{name} must be a number of seconds from 0 up, not {value!r}.")
+    return float(value)
+
+
 def one_of(value: Any, name: str, choices: tuple[str, ...]) -> int:
     if not isinstance(value, str) or value not in choices:
         raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; not {value!r}")

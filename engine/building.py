@@ -1,23 +1,26 @@
 """Making an index from a user's arguments."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from engine.arguments import one_of, parse_memory, parse_size, switch, whole_number
+from engine.arguments import one_of, parse_memory, parse_size, seconds, switch, whole_number
 from engine.catalog import create_index
 from engine.catalog.clusters import are_labels, labelled
+from engine.catalog.folder import is_index
 from engine.catalog.intake import open_rows
 from engine.errors import InvalidInputError
 from engine.formats import Source
+from engine.formats.values import stored_type
 from engine.index import Index
 from engine.metrics import check_layout, stated_metric
 from engine.pager.geometry import choose_block_size
 from engine.progress import OnProgress, reporting
 from engine.segment import BuildOptions
 from engine.segment.clusters import GIVEN
-from engine.settings import CLUSTERINGS, METRICS, TREES, Settings
+from engine.settings import CLUSTERINGS, MAX_DIMENSIONS, METRICS, TREES, Settings
 from engine.threads import thread_count
 
 
@@ -79,37 +82,113 @@ def build(
     progress
         True for progress bars, or a function of (stage, rows done, total or None).
     """
-    one_of(tree, "tree", TREES)
-    if metric is not None:
-        one_of(metric, "metric", METRICS)
     clusterer = clustering if hasattr(clustering, "fit_predict") else None
-    if clusterer is None and clustering is not None and not are_labels(clustering):
-        one_of(clustering, "clustering", CLUSTERINGS)
+    _check_choices(tree, metric, None if clusterer is not None or are_labels(clustering) else clustering)
     budget = parse_memory(memory)
     reading = {"dtype": dtype, "columns": columns, "missing": missing, "metric": metric}
     labels = {"ids": ids, "keys": keys, "attributes": attributes}
     source = vectors if isinstance(vectors, Source) else open_rows(vectors, budget, **reading, **labels)
     metric = metric or stated_metric(source.stated_metric)
-    check_layout(metric, source.dimensions, source.dtype)
     given = None
     if are_labels(clustering):
         (source, given), clustering = labelled(source, clustering), GIVEN
+    named = type(clusterer).__name__ if clusterer is not None else clustering
+    settings = _settings(source, metric, tree, named, block_size, sketches, seed, scales)
+    with reporting(progress) as report:
+        options = BuildOptions(budget, thread_count(threads), report, clusterer, given)
+        create_index(path, source, settings, options, overwrite=switch(overwrite, "overwrite"))
+    return Index(path)
+
+
+def create(
+    path: str | os.PathLike[str],
+    dimensions: int,
+    *,
+    dtype: Any = None,
+    exist_ok: bool = False,
+    metric: str | None = None,
+    tree: str = "ctree",
+    clustering: str | None = "auto",
+    block_size: int | str | None = None,
+    sketches: bool = True,
+    scales: Any = None,
+    seed: int = 0,
+    memory: int | str = "1GB",
+    timeout: float = 10.0,
+    cache: int | str | None = None,
+) -> Index:
+    """Make an empty index, and open it for writing. The other arguments are those of `build` and `open`.
+
+    Parameters
+    ----------
+    dtype
+        Store rows as this type, and round to it the floats that are added. By default float64.
+    exist_ok
+        Open the index at `path`, if there is one. It must have these settings.
+    """
+    _check_choices(tree, metric, clustering)
+    if whole_number(dimensions, "dimensions") > MAX_DIMENSIONS:
+        raise InvalidInputError(f"dimensions must be at most {MAX_DIMENSIONS:,}, not {dimensions:,}")
+    stored = stored_type(("uint8" if metric == "hamming" else "float64") if dtype is None else dtype)
+    source = open_rows(np.empty((0, dimensions), stored), budget := parse_memory(memory))
+    settings = _settings(source, metric or "euclidean", tree, clustering, block_size, sketches, seed, scales)
+    settings = replace(settings, rounds=dtype is not None and stored.kind == "f")
+    exist_ok, size = switch(exist_ok, "exist_ok"), None if cache is None else parse_size(cache, "cache")
+    if not is_index(path):
+        try:
+            create_index(path, source, settings, BuildOptions(budget), timeout=seconds(timeout, "timeout"))
+        except FileExistsError:
+            if not is_index(path):
+                raise
+        else:
+            exist_ok = True
+    if not exist_ok:
+        raise FileExistsError(f"There is an index at {path} already. Pass exist_ok=True to use it.")
+    index = Index(path, True, memory, timeout, cache=size)
+    # What was left to be chosen, or to be taken from the rows, agrees with anything.
+    unstated = ["rounds"] + ["block_size"] * (block_size is None) + ["scales"] * (scales is None)
+    found = vars(index.snapshot.settings)
+    for name, wanted in vars(settings).items():
+        if name not in unstated and found[name] != wanted:
+            index.close()
+            raise InvalidInputError(
+                f"The index at {path} has {name}={found[name]!r:.80}, not {wanted!r:.80}. "
+                "Give the settings that it has, or choose another path."
+            )
+    return index
+
+
+def _check_choices(tree: str, metric: str | None, clustering: str | None) -> None:
+    one_of(tree, "tree", TREES)
+    if metric is not None:
+        one_of(metric, "metric", METRICS)
+    if clustering is not None:
+        one_of(clustering, "clustering", CLUSTERINGS)
+
+
+def _settings(
+    source: Source,
+    metric: str,
+    tree: str,
+    clustering: str | None,
+    block_size: int | str | None,
+    sketches: bool,
+    seed: int,
+    scales: Any,
+) -> Settings:
+    check_layout(metric, source.dimensions, source.dtype)
     requested_block_size = None if block_size is None else parse_size(block_size, "block_size")
-    settings = Settings(
+    return Settings(
         dimensions=source.dimensions,
         dtype=source.dtype.name,
         block_size=choose_block_size(requested_block_size, source.dimensions * source.dtype.itemsize),
         metric=metric,
         tree=tree,
-        clustering=type(clusterer).__name__ if clusterer is not None else clustering or "none",
+        clustering=clustering or "none",
         sketches=switch(sketches, "sketches"),
         seed=whole_number(seed, "seed", least=0) % 2**32,
         scales=_checked_scales(scales, metric, source.dimensions),
     )
-    with reporting(progress) as report:
-        options = BuildOptions(budget, thread_count(threads), report, clusterer, given)
-        create_index(path, source, settings, options, overwrite=switch(overwrite, "overwrite"))
-    return Index(path)
 
 
 def _checked_scales(scales: Any, metric: str, dimensions: int) -> tuple[float, ...] | None:

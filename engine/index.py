@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from engine import listing
 from engine.arguments import one_of, parse_memory, parse_size, switch, whole_number
 from engine.catalog import Snapshot, Store
 from engine.catalog.clusters import clusters_of
+from engine.catalog.groups import Grouper
 from engine.catalog.intake import open_additions
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import Chunk, Source
@@ -25,7 +27,7 @@ from engine.pairs import Pairs, cross_join, graph_pieces, self_join, whole_graph
 from engine.planning.radius import within
 from engine.planning.request import Request, checked_limit, checked_limits, nearest_request
 from engine.progress import OnProgress, reporting
-from engine.querying import Querier
+from engine.querying import Querier, frozen
 from engine.results import GraphResult, RadiusResult, SearchResult
 from engine.search.finding.strategies import STRATEGIES
 from engine.search.task import COUNT, HITS, WITHIN
@@ -34,9 +36,11 @@ from engine.threads import thread_count
 if TYPE_CHECKING:
     import pyarrow as pa
 
+Params = Mapping[str, Any] | None
+
 
 class Index:
-    """An open index. Get one from `engine.open` or `engine.build`.
+    """An open index. Get one from `engine.open`, `engine.build` or `engine.create`.
 
     It can be shared by threads, used after a fork, and pickled, which reopens the latest commit.
     It sees the commit that it opened until `refresh` is called or it makes a change itself.
@@ -70,6 +74,7 @@ class Index:
         self._memory = parse_memory(memory)
         self._on_damage = on_damage
         self._latest_querier: Querier | None = None
+        self._grouper = Grouper()
         self.io = TotalIO()
 
     @property
@@ -88,6 +93,9 @@ class Index:
     def __len__(self) -> int:
         return self.snapshot.rows
 
+    def __contains__(self, key_or_id: object) -> bool:
+        return listing.holds(self._queried(), key_or_id)
+
     def _queried(self) -> Snapshot:
         """The snapshot, for anything but reading all rows out."""
         if self._on_damage is not None:
@@ -100,7 +108,7 @@ class Index:
     def _querier(self) -> Querier:
         snapshot, querier = self._store.snapshot, self._latest_querier
         if querier is None or querier.snapshot is not snapshot:
-            querier = self._latest_querier = Querier(self._queried(), self.io)
+            querier = self._latest_querier = Querier(self._queried(), self.io, self._grouper)
         return querier
 
     def search(
@@ -110,7 +118,9 @@ class Index:
         *,
         max_distance: float | None = None,
         where: str | None = None,
+        params: Params = None,
         allow: Any = None,
+        group_by: str | None = None,
         strategy: str = "auto",
         max_pages: int | None = None,
         eps: float = 0.0,
@@ -124,10 +134,13 @@ class Index:
             (m, d) rows, a table or a file; or one (d,) row, which counts as m = 1.
         max_distance
             Leave out rows farther than this.
-        where
-            A SQL condition on attributes, `id` and `key`, such as `"year >= 1990"`.
+        where, params
+            A SQL condition on attributes, `id` and `key`, such as `"year >= $first"`; and the value of each
+            $name in it, such as `{"first": 1990}`.
         allow
             Return only these ids.
+        group_by
+            An attribute. Return the best hit of each of the k nearest groups of rows that share its value.
         strategy
             "auto" may share work among the queries. "best-first", "mds", "ads" and "ods" run each
             alone, with reproducible page counts. All give the same answer.
@@ -138,8 +151,31 @@ class Index:
         threads
             None for every core.
         """
-        options = (type(k), where, k, max_distance, strategy, max_pages, eps)
+        params = params if params is None else frozen(params)
+        options = (type(k), False, where, params, group_by, k, max_distance, strategy, max_pages, eps)
         return self._querier().search(queries, options, allow, threads)
+
+    def search_like(
+        self,
+        ids: Any = None,
+        k: int = 10,
+        *,
+        keys: Any = None,
+        max_distance: float | None = None,
+        where: str | None = None,
+        params: Params = None,
+        allow: Any = None,
+        group_by: str | None = None,
+        strategy: str = "auto",
+        max_pages: int | None = None,
+        eps: float = 0.0,
+        threads: int | None = None,
+    ) -> SearchResult:
+        """`search` with stored rows as the queries, by id or key. No row is a hit of its own."""
+        querier = self._querier()
+        own = listing.named_ids("search_like", ids, keys, querier.snapshot.ids_of)
+        options = (type(k), True, where, frozen(params), group_by, k, max_distance, strategy, max_pages, eps)
+        return querier.search(querier.snapshot.get(own), options, allow, threads, own)
 
     def search_radius(
         self,
@@ -147,6 +183,7 @@ class Index:
         radius: Any,
         *,
         where: str | None = None,
+        params: Params = None,
         allow: Any = None,
         strategy: str = "auto",
         threads: int | None = None,
@@ -154,7 +191,8 @@ class Index:
         """Every row at most `radius` from each query: one number, or one per query."""
         querier = self._querier()
         rows, limits = self._rows_and_limits(querier, queries, radius)
-        plan = querier.plan(Request(WITHIN, strategy=one_of(strategy, "strategy", STRATEGIES)), where, allow)
+        request = Request(WITHIN, strategy=one_of(strategy, "strategy", STRATEGIES))
+        plan = querier.plan(request, where, allow, params=params)
         return querier.with_columns(RadiusResult(*within(plan, rows, limits, threads), querier.origin))
 
     def count_radius(
@@ -163,13 +201,15 @@ class Index:
         radius: Any,
         *,
         where: str | None = None,
+        params: Params = None,
         allow: Any = None,
         threads: int | None = None,
     ) -> np.ndarray:
         """How many rows `search_radius` would return for each query, in bounded memory."""
         querier = self._querier()
         rows, limits = self._rows_and_limits(querier, queries, radius)
-        return querier.plan(Request(COUNT), where, allow).count(rows, limits, threads)[:, HITS].copy()
+        plan = querier.plan(Request(COUNT), where, allow, params=params)
+        return plan.count(rows, limits, threads)[:, HITS].copy()
 
     @staticmethod
     def _rows_and_limits(querier: Querier, queries: Any, radius: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -184,33 +224,49 @@ class Index:
         return rows.copy()
 
     def nearest(
-        self, query: Any, *, where: str | None = None, allow: Any = None
+        self, query: Any, *, where: str | None = None, params: Params = None, allow: Any = None
     ) -> Iterator[tuple[float, int]]:
         """Every row as (distance, id), nearest first, found as they are asked for."""
         querier = self._querier()
         allow = None if allow is None else as_ids(allow, "allow")
-        querier.snapshot.select(where, allow)  # a bad filter fails here, not at the first hit
-        return querier.nearest(self._one_row(querier, query), where, allow)
+        querier.snapshot.select(where, allow, params)  # a bad filter fails here, not at the first hit
+        return querier.nearest(self._one_row(querier, query), where, allow, frozen(params))
 
     def join(
-        self, radius: float, other: Index | None = None, *, threads: int | None = None
+        self,
+        radius: float,
+        other: Index | None = None,
+        *,
+        where: str | None = None,
+        params: Params = None,
+        other_where: str | None = None,
+        other_params: Params = None,
+        threads: int | None = None,
     ) -> Iterator[Pairs]:
         """All pairs at most `radius` apart, as arrays (left ids, right ids, distances), a chunk at a time.
 
         Left ids are this index's, and right ids the other's. Without `other`, each pair of this
         index's rows comes once, the lesser id on the left. Chunks are in no particular order.
         Indexes that were built from tables have their coordinates matched by name.
+        Both rows of a pair must pass `where`, unless the other index's have `other_where` instead.
         """
         querier = self._querier()
         radius = checked_limit(radius, "radius", querier.snapshot.settings.metric)
         threads = thread_count(threads)
+        querier.snapshot.select(where, None, params)  # a bad filter fails here, not at the first pair
+        ours, theirs = (where, frozen(params)), (other_where, frozen(other_params))
+        has_other_condition = theirs != (None, None)
         if other is None:
-            return self_join(querier, radius, threads)
+            if has_other_condition:
+                raise InvalidInputError("other_where is for the rows of another index. Pass that as other.")
+            return self_join(querier, radius, threads, *ours)
         if not isinstance(other, Index):
             raise InvalidInputError(
                 f"other must be an open index, not {type(other).__name__}: use engine.open"
             )
-        return cross_join(querier, other._querier(), radius, threads)
+        return cross_join(
+            querier, other._querier(), radius, threads, (ours, theirs if has_other_condition else ours)
+        )
 
     def knn_graph(self, k: int, *, threads: int | None = None) -> GraphResult:
         """The k nearest other rows of every row, in order of id."""
@@ -228,15 +284,29 @@ class Index:
         *,
         radius: float | None = None,
         where: str | None = None,
+        params: Params = None,
         strategy: str = "auto",
         max_pages: int | None = None,
     ) -> Explanation:
         """Run one query, and report the rows and pages that each level of the cascade removed."""
         querier = self._querier()
         request = nearest_request(querier.snapshot.settings.metric, k, radius, strategy, max_pages, 0.0)
-        plan = querier.plan(request if radius is None else replace(request, goal=WITHIN), where)
+        plan = querier.plan(
+            request if radius is None else replace(request, goal=WITHIN), where, params=params
+        )
         counters, touched = plan.pages_touched(self._one_row(querier, query))
         return explanation(plan.segments, touched, querier.origin.io(counters))
+
+    def count(self, where: str | None = None, *, params: Params = None) -> int:
+        """How many rows pass a condition. No vector is read."""
+        return sum(self._queried().select(where, None, params).counts)
+
+    def select(
+        self, where: str | None = None, *, params: Params = None, limit: int | None = None
+    ) -> pa.Table:
+        """The id, key and attributes of the rows that pass a condition, in order of id. No vector is read."""
+        snapshot = self._queried()
+        return listing.select(snapshot, snapshot.select(where, None, params), limit)
 
     def get(self, ids: Any) -> np.ndarray:
         """The stored rows, bit for bit. An unknown id is an error."""

@@ -1,7 +1,8 @@
 """Queries whose queries are an index's own rows: radius joins and neighbour graphs."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from engine.catalog import Part, masks
 from engine.errors import InvalidInputError, ResultTooLargeError
 from engine.formats import GuessWarning
 from engine.formats.columns import Layout, Names, listing
+from engine.listing import masked_ids
 from engine.planning.plan import MOST_HITS, Plan, too_large
 from engine.planning.radius import within
 from engine.planning.request import Request
@@ -22,29 +24,27 @@ _PAIRS_AT_ONCE = 1 << 21
 _FIRST_BATCH = 256
 
 
-def _live_rows(part: Part) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+def _rows(part: Part, mask: masks.Mask | None) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """(positions, vectors, ids) in tree order, so that one query's pages are still cached for the next."""
-    for positions, vectors, ids in part.segment.chunks():
-        if part.live is None:
-            yield positions, vectors, ids
-        elif (is_live := masks.contains(part.live, positions)).any():
-            yield positions[is_live], vectors[is_live], ids[is_live]
+    for positions, ids in masked_ids(part.segment, mask):
+        yield positions, part.segment.rows_at(positions), ids
 
 
 def _pairs(
     plan: Plan,
     part: Part,
+    mask: masks.Mask | None,
     radius: float,
     threads: int | None,
     later_only: bool,
     order: np.ndarray | None = None,
 ) -> Iterator[Pairs]:
-    """The part's rows against a plan, in batches sized to keep the pairs in memory bounded.
+    """The part's rows in `mask` against a plan, in batches sized to keep the pairs in memory bounded.
 
     `order` rearranges their dimensions.
     """
     batch = _FIRST_BATCH
-    for positions, vectors, ids in _live_rows(part):
+    for positions, vectors, ids in _rows(part, mask):
         if order is not None:
             vectors = np.ascontiguousarray(vectors.take(order, axis=1))
         windows = np.column_stack([positions + 1, np.full_like(positions, part.segment.positions)])
@@ -83,17 +83,23 @@ def _many_pairs(plan: Plan, row: np.ndarray, own: np.ndarray, radius: float, fir
             yield own.repeat(len(others)), others, distances
 
 
-def self_join(querier: Querier, radius: float, threads: int | None) -> Iterator[Pairs]:
+def self_join(
+    querier: Querier, radius: float, threads: int | None, where: str | None = None, params: Any = None
+) -> Iterator[Pairs]:
     """Each pair once, the lesser id first: a row looks only at later positions and later parts."""
-    for number, part in enumerate(querier.snapshot.parts):
+    selection = querier.snapshot.select(where, None, params)
+    for number, (part, mask) in enumerate(zip(querier.snapshot.parts, selection.masks, strict=True)):
         for searched, later_only in ((slice(number, number + 1), True), (slice(number + 1, None), False)):
-            plan = querier.plan(Request(WITHIN), parts=searched)
+            plan = querier.plan(Request(WITHIN), where, None, searched, params)
             if plan.segments:
-                for left, right, distances in _pairs(plan, part, radius, threads, later_only):
+                for left, right, distances in _pairs(plan, part, mask, radius, threads, later_only):
                     yield np.minimum(left, right), np.maximum(left, right), distances
 
 
-def cross_join(left: Querier, right: Querier, radius: float, threads: int | None) -> Iterator[Pairs]:
+def cross_join(
+    left: Querier, right: Querier, radius: float, threads: int | None, conditions: Sequence[tuple[Any, Any]]
+) -> Iterator[Pairs]:
+    """`conditions` has the where and params of the left rows, and those of the right."""
     ours, theirs = left.snapshot.settings, right.snapshot.settings
     for name in ("dimensions", "metric"):
         if getattr(ours, name) != getattr(theirs, name):
@@ -112,13 +118,18 @@ def cross_join(left: Querier, right: Querier, radius: float, threads: int | None
             "a join needs the same scales in both indexes: build one with scales=other.info.scales"
         )
     # Every metric is symmetric, and the cost goes by the queries, so the smaller index supplies them.
-    if is_swapped := left.snapshot.rows > right.snapshot.rows:
-        left, right, order = right, left, None if order is None else np.argsort(order)
-    plan = right.plan(Request(WITHIN))
+    asked, searched = (
+        side.snapshot.select(where, None, params)
+        for side, (where, params) in zip((left, right), conditions, strict=True)
+    )
+    if is_swapped := sum(asked.counts) > sum(searched.counts):
+        left, right, asked, order = right, left, searched, None if order is None else np.argsort(order)
+    where, params = conditions[not is_swapped]
+    plan = right.plan(Request(WITHIN), where, params=params)
     return (
         (found, asking, distances) if is_swapped else (asking, found, distances)
-        for part in left.snapshot.parts
-        for asking, found, distances in _pairs(plan, part, radius, threads, False, order)
+        for part, mask in zip(left.snapshot.parts, asked.masks, strict=True)
+        for asking, found, distances in _pairs(plan, part, mask, radius, threads, False, order)
     )
 
 
@@ -142,7 +153,7 @@ def graph_pieces(querier: Querier, k: int, threads: int | None) -> Iterator[Grap
     """The neighbour graph, some rows at a time, without keys or attributes."""
     plan, step = querier.plan(Request(NEAREST, k + 1)), max(1, _PAIRS_AT_ONCE // (k + 1))
     for part in querier.snapshot.parts:
-        for _, vectors, ids in _live_rows(part):
+        for _, vectors, ids in _rows(part, part.live):
             for start in range(0, len(ids), step):
                 own = ids[start : start + step]
                 distances, found, counters = plan.nearest(vectors[start : start + step], threads)

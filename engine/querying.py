@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from engine.catalog import Snapshot
+from engine.catalog.groups import Grouper, count_groups
 from engine.errors import InvalidInputError
 from engine.formats import read_queries
 from engine.metrics import check_rows
 from engine.pager.report import TotalIO
-from engine.planning.plan import QUERY_TYPES, Plan
+from engine.planning.plan import NOTHING, QUERY_TYPES, Plan
 from engine.planning.request import Request, nearest_request
 from engine.planning.tasks import Searched, least_pages
 from engine.planning.workspace import Workspaces
@@ -26,6 +27,9 @@ from engine.search.task import (
 from engine.sketch.model import FEW_DIMENSIONS
 
 Result = TypeVar("Result", bound=SearchResult | RadiusResult)
+Options = tuple[Any, ...]
+"""A search's arguments, unchecked: the type of k; whether each query leaves an id out; where, `frozen`
+params and group_by; and then those of `nearest_request`, from k on."""
 
 _PLANS_KEPT = 16
 # In a larger batch, a bad last row would be found only after much work.
@@ -36,11 +40,20 @@ _FIRST_NEAREST, _MOST_NEAREST = 32, 1 << 15
 _SELF_CHECKING_TYPES = QUERY_TYPES.keys() - {np.dtype("float16")}
 
 
+def frozen(params: Any) -> Any:
+    """A user's `params` as they are now, in a form that can be hashed."""
+    if params is None:
+        return None
+    from engine.conditions.literals import parameters
+
+    return parameters(params)
+
+
 class Querier:
     """Keeps the plans and working memory of one snapshot. Safe to share between threads."""
 
-    def __init__(self, snapshot: Snapshot, io: TotalIO) -> None:
-        self.snapshot, self.io = snapshot, io
+    def __init__(self, snapshot: Snapshot, io: TotalIO, grouper: Grouper | None = None) -> None:
+        self.snapshot, self.io, self._grouper = snapshot, io, grouper or Grouper()
         self._settings = settings = snapshot.settings
         io.stored_rows = sum(part.segment.rows for part in snapshot.parts)
         self.origin = Origin(settings.block_size, io.stored_rows, settings.metric)
@@ -62,19 +75,32 @@ class Querier:
         return rows
 
     def plan(
-        self, request: Request, where: str | None = None, allow: Any = None, parts: slice | None = None
+        self,
+        request: Request,
+        where: str | None = None,
+        allow: Any = None,
+        parts: slice | None = None,
+        params: Any = None,
+        group_by: Any = None,
     ) -> Plan:
-        key = (request, where) if allow is None and parts is None and isinstance(where, str | None) else None
+        selection = self.snapshot.select(where, allow, params)
+        key = (request, selection) if allow is None and parts is None and group_by is None else None
         if key is not None and (known := self._plans.get(key)) is not None:
             return known
-        selection = self.snapshot.select(where, allow)
-        if request.has_budget:
-            request = self._less_other_pages(request, selection.pages)
         counts = [0] * len(selection.counts)
         counts[parts or slice(None)] = selection.counts[parts or slice(None)]
         segments = (part.segment for part in self.snapshot.parts)
-        searched = list(map(Searched, segments, selection.masks, counts))
-        return self._remember(key, Plan(request, searched, self.io, self._workspaces, selection.take_reads()))
+        searched, reads = list(map(Searched, segments, selection.masks, counts)), selection.take_reads()
+        if group_by is not None:
+            groups = self._grouper.groups(self.snapshot, group_by)
+            # With fewer than k groups, no k-th hit would ever bring the reach down.
+            request = replace(request, groups=count_groups(groups, selection, request.k))
+            for place, (numbers, read) in enumerate(groups):
+                searched[place] = searched[place]._replace(groups=numbers)
+                reads.pages, reads.misses = reads.pages + read.pages, reads.misses + read.take_misses()
+        if request.has_budget:
+            request = self._less_other_pages(request, reads.pages)
+        return self._remember(key, Plan(request, searched, self.io, self._workspaces, reads))
 
     def _remember(self, key: Any, plan: Plan) -> Plan:
         if key is not None:
@@ -87,7 +113,8 @@ class Querier:
         """Set aside the pages that the hits' keys and attributes may need."""
         if filter_pages > request.max_pages:
             raise InvalidInputError(
-                f"max_pages is {request.max_pages}, but the filter alone reads {filter_pages} pages"
+                f"max_pages is {request.max_pages}, but the {'grouping' if request.groups else 'filter'} "
+                f"alone reads {filter_pages} pages"
             )
         # At most half of what is left, or the search would have nothing to find the hits with.
         half = (request.max_pages - filter_pages) // 2
@@ -96,16 +123,22 @@ class Querier:
         pages = max(request.max_pages - self.snapshot.details_pages(hits), filter_pages)
         return replace(request, max_pages=pages, most_hits=hits if hits < most else 0)
 
-    def least_pages(self, k: int, where: str | None, allow: Any) -> tuple[int, int]:
+    def least_pages(
+        self, k: int, allow: Any, where: str | None, params: Any, group_by: Any
+    ) -> tuple[int, int]:
         """The filter's pages; and a budget with which a query reaches a row, if there is one segment."""
         search = least_pages(self.snapshot.parts[0].segment, k) if self.snapshot.rows else 0
         # The hits' keys and attributes may take as much again.
         details = min(self.snapshot.details_pages(k), max(search, self.snapshot.details_pages(1)))
-        filter_pages = self.snapshot.select(where, allow).pages
+        filter_pages = self.snapshot.select(where, allow, params).pages
+        if group_by is not None:
+            filter_pages += sum(each.reads.pages for each in self._grouper.groups(self.snapshot, group_by))
         return filter_pages, filter_pages + search + details
 
-    def search(self, queries: Any, options: tuple[Any, ...], allow: Any, threads: int | None) -> SearchResult:
-        """`options` is (type of k, where, k, max_distance, strategy, max_pages, eps), unchecked."""
+    def search(
+        self, queries: Any, options: Options, allow: Any, threads: int | None, left_out: np.ndarray = NOTHING
+    ) -> SearchResult:
+        """`left_out` has an id for each query, if the options say so."""
         try:
             plan = self._plans.get(options) if allow is None else None
         except TypeError:  # an unhashable option, such as a 0-d array
@@ -113,8 +146,11 @@ class Querier:
         else:
             key = options if allow is None else None
         if plan is None:
-            request = nearest_request(self._settings.metric, *options[2:])
-            plan = self._remember(key, self.plan(request, options[1], allow))
+            _, leaves_out, where, params, group_by, *asked = options
+            request = nearest_request(self._settings.metric, *asked)
+            if leaves_out:
+                request = replace(request, leaves_out=True)
+            plan = self._remember(key, self.plan(request, where, allow, None, params, group_by))
         # The kernel finds unusable values by itself, but only if there is something to search.
         is_ready = (
             type(queries) is np.ndarray
@@ -124,7 +160,8 @@ class Querier:
             and plan.segments
         )
         try:
-            distances, ids, counters = plan.nearest(queries if is_ready else self.checked(queries), threads)
+            rows = queries if is_ready else self.checked(queries)
+            distances, ids, counters = plan.nearest(rows, threads, left_out)
         except UnusableQueryError:
             self.checked(queries)  # names the value
             raise
@@ -139,13 +176,15 @@ class Querier:
         """A large one is checked first, so that a bad last row is refused at once."""
         return queries.shape[1:] == self._row_shapes[0] and 0 < len(queries) <= _MOST_UNCHECKED
 
-    def nearest(self, row: np.ndarray, where: str | None, allow: Any) -> Iterator[tuple[float, int]]:
+    def nearest(
+        self, row: np.ndarray, where: str | None, allow: Any, params: Any
+    ) -> Iterator[tuple[float, int]]:
         """Ever longer searches, which repeat the hits so far; then equal ones, each after the last."""
         # Where a search sweeps, a long answer costs little more than a short one.
         first = _FIRST_NEAREST if self._settings.dimensions <= FEW_DIMENSIONS else 4 * _FIRST_NEAREST
         request, given = Request(NEAREST, first), 0
         while True:
-            distances, ids, counters = self.plan(request, where, allow).nearest(row, 1)
+            distances, ids, counters = self.plan(request, where, allow, None, params).nearest(row, 1)
             count = int(counters[0, HITS])
             yield from zip(distances[0, given:count].tolist(), ids[0, given:count].tolist(), strict=True)
             if count < request.k:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from engine.extras import import_extra
 from engine.pager.report import QueryIO
 from engine.search.task import HITS, UNPROVEN
 
@@ -14,6 +15,25 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _ROWS_SHOWN = 10
+
+
+def joined_table(
+    numbers: dict[str, np.ndarray], others: pa.Table | None, metadata: dict[str, str] | None = None
+) -> pa.Table:
+    """Contiguous arrays, and then other columns. One whose name is taken gets an underscore."""
+    import pyarrow as pa
+
+    # From their buffers, because handing pyarrow an array makes it import pandas.
+    columns = {
+        name: pa.Array.from_buffers(pa.from_numpy_dtype(each.dtype), len(each), [None, pa.py_buffer(each)])
+        for name, each in numbers.items()
+    }
+    if others is not None:
+        for name, column in zip(others.column_names, others.columns, strict=True):
+            while name in columns:
+                name += "_"
+            columns[name] = column
+    return pa.Table.from_arrays(list(columns.values()), list(columns), metadata=metadata)
 
 
 class Origin(NamedTuple):
@@ -86,26 +106,16 @@ class _Result:
 
         An attribute whose name is taken gets an underscore: `rank_`.
         """
-        import pyarrow as pa
-
         is_hit, counts = self.ids >= 0, self.counts
         ranks = np.arange(counts.sum()) - np.repeat(self.offsets[:-1], counts)
         numbers = (np.repeat(self._query_labels(), counts), ranks, self.ids[is_hit], self.distances[is_hit])
-        # From their buffers, because handing pyarrow an array makes it import pandas.
-        columns = {
-            name: pa.Array.from_buffers(
-                pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)]
-            )
-            for name, values in zip(("query", "rank", "id", "distance"), numbers, strict=True)
-        }
-        if self.columns is not None:
-            for name, column in zip(self.columns.column_names, self.columns.columns, strict=True):
-                while name in columns:
-                    name += "_"
-                columns[name] = column
-        return pa.Table.from_arrays(
-            list(columns.values()), list(columns), metadata={"metric": self._origin.metric}
-        )
+        named = dict(zip(("query", "rank", "id", "distance"), numbers, strict=True))
+        return joined_table(named, self.columns, {"metric": self._origin.metric})
+
+    def to_pandas(self) -> Any:
+        """`to_arrow` as a data frame. Whole numbers beside nulls stay whole, as Python objects."""
+        import_extra("pandas", "pandas")
+        return self.to_arrow().to_pandas(integer_object_nulls=True)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.counters):,} queries, {self.counts.sum():,} hits, {self.io})"

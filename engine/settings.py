@@ -39,3 +39,5 @@ class Settings:
     seed: int = 0
     scales: tuple[float, ...] | None = None
     """Each column's deviation, for `seuclidean`. None until the first rows give them."""
+    rounds: bool = False
+    """Whether floats that are added are rounded to `dtype`, where they would otherwise be refused."""

@@ -10,6 +10,7 @@ Read in this order:
     part.py         a segment with its table and deletions
     pending.py      rows that are in the catalog and in no segment yet
     snapshot.py     one state of the index, and all that a query asks of it
+    groups.py       numbers the values of an attribute, for group_by
     opening.py      opens the files that a manifest names
     commits.py      reading the latest commit, and making the next
     store.py        a handle: its snapshot and its transactions

@@ -57,9 +57,14 @@ def keep_private(folder: Path, new: Path) -> None:
             return files.copy_access(folder / name, new)
 
 
+def is_index(path: str | os.PathLike[str]) -> bool:
+    """Whether the path is a directory with a catalog."""
+    return files.is_file(Path(path, CATALOG))
+
+
 def require_index(path: Path) -> None:
-    """Raise unless the path is a directory with a catalog."""
-    if files.is_file(path / CATALOG):
+    """Raise unless it is."""
+    if is_index(path):
         return
     if not path.exists():
         raise FileNotFoundError(f"There is no index at {path}: the path does not exist.")

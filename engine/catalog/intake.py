@@ -49,7 +49,7 @@ def open_additions(
     return open_source(
         vectors,
         dtype=settings.dtype,
-        exact=exact,
+        exact=exact and not settings.rounds,
         columns=columns,
         ids=ids,
         keys=keys,
@@ -199,9 +199,9 @@ class Intake:
 
         schema, count, old = decode(self.definition.schema), len(chunk.vectors), None
         given = (keys is not None) + (0 if chunk.attributes is None else chunk.attributes.num_columns)
-        if existing is not None and given < len(schema) and self._snapshot.definition.schema:
+        if existing is not None and (chunk.gaps or given < len(schema)) and self._snapshot.definition.schema:
             old = conform(self._snapshot.columns(existing), schema, count)
-        return assemble(schema, count, keys, chunk.attributes, old)
+        return assemble(schema, count, keys, chunk.attributes, old, chunk.gaps)
 
 
 def require_distinct(rows: Rows, has_keys: bool) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from engine.arguments import seconds
 from engine.arrays import IntArray
 from engine.catalog.commits import Commit, is_latest, read_commit
 from engine.catalog.database import Database
@@ -65,12 +66,10 @@ class Store:
             )
         if on_damage is not None and not callable(on_damage):
             raise InvalidInputError(f"on_damage must be a function, such as print, not {on_damage!r}.")
-        if not (hasattr(timeout, "__float__") and timeout >= 0):
-            raise InvalidInputError(f"timeout must be a number of seconds from 0 up, not {timeout!r}.")
         self.path = Path(os.path.abspath(path))
         self.writable = writable
         self._options = BuildOptions(memory=memory)
-        self._timeout = timeout
+        self._timeout = seconds(timeout, "timeout")
         self._on_damage, self._cache = on_damage, cache
         self._commit: Commit | None = read_commit(self.path, None, on_damage, cache)
         if writable and not files.can_write(self.path):

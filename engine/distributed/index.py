@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
+from engine import listing
 from engine.arguments import parse_size
 from engine.distributed import merging, shards
 from engine.distributed.cluster import Cluster
@@ -23,10 +24,12 @@ from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import read_queries
 from engine.formats.columns import Layout
 from engine.formats.labels import as_ids, as_keys
+from engine.index import Params
 from engine.metrics import check_rows
 from engine.pager.report import TotalIO
 from engine.planning.plan import MOST_HITS, too_large
 from engine.planning.request import checked_limits, nearest_request
+from engine.querying import frozen
 from engine.results import Origin, RadiusResult, SearchResult
 from engine.search.task import HITS, UNPROVEN
 
@@ -129,22 +132,53 @@ class ShardedIndex:
         *,
         max_distance: float | None = None,
         where: str | None = None,
+        params: Params = None,
         allow: Any = None,
+        group_by: str | None = None,
         strategy: str = "auto",
         max_pages: int | None = None,
         eps: float = 0.0,
         threads: int | None = None,
     ) -> SearchResult:
         """The k nearest rows of each query. The shards get equal parts of `max_pages`."""
+        options = {"k": k, "max_distance": max_distance, "strategy": strategy, "max_pages": max_pages}
+        options |= {"eps": eps, "where": where, "params": params, "group_by": group_by, "threads": threads}
+        return self._search(self._version, queries, np.empty(0, np.int64), options, allow)
+
+    def search_like(
+        self,
+        ids: Any = None,
+        k: int = 10,
+        *,
+        keys: Any = None,
+        max_distance: float | None = None,
+        where: str | None = None,
+        params: Params = None,
+        allow: Any = None,
+        group_by: str | None = None,
+        strategy: str = "auto",
+        max_pages: int | None = None,
+        eps: float = 0.0,
+        threads: int | None = None,
+    ) -> SearchResult:
+        """`search` with stored rows as the queries, by id or key. No row is a hit of its own."""
+        options = {"k": k, "max_distance": max_distance, "strategy": strategy, "max_pages": max_pages}
+        options |= {"eps": eps, "where": where, "params": params, "group_by": group_by, "threads": threads}
         version = self._version
-        request = nearest_request(version.info.metric, k, max_distance, strategy, max_pages, eps)
+        own = listing.named_ids("search_like", ids, keys, partial(self._ids_of, version))
+        return self._search(version, self._get(version, own), own, options, allow)
+
+    def _search(
+        self, version: _Version, queries: Any, left_out: np.ndarray, options: dict[str, Any], allow: Any
+    ) -> SearchResult:
+        asked = (options[name] for name in ("k", "max_distance", "strategy", "max_pages", "eps"))
+        request = nearest_request(version.info.metric, *asked)
         rows, k = version.checked(queries), request.k
         if max(len(rows), 1) * k > MOST_HITS:
             raise too_large(max(len(rows), 1) * k)
-        max_pages = None if max_pages is None else request.max_pages // len(version.shards)
-        options = {"k": k, "max_distance": max_distance, "strategy": strategy, "max_pages": max_pages}
-        options |= {"eps": eps, "where": where, "threads": threads}
-        answer = self._ask(version, shards.search, rows, np.empty(0), options, allow)
+        max_pages = None if options["max_pages"] is None else request.max_pages // len(version.shards)
+        options |= {"k": k, "max_pages": max_pages}
+        answer = self._ask(version, shards.search, rows, left_out, options, allow)
         is_starved = ((answer.counters[:, HITS] == 0) & (answer.counters[:, UNPROVEN] > 0)).any()
         if (answer.is_refused or is_starved) and (max_pages or 0) < (least := answer.least_pages):
             raise InvalidInputError(
@@ -159,12 +193,14 @@ class ShardedIndex:
         radius: Any,
         *,
         where: str | None = None,
+        params: Params = None,
         allow: Any = None,
         strategy: str = "auto",
         threads: int | None = None,
     ) -> RadiusResult:
         """Every row at most `radius` from each query: one number, or one per query."""
-        version, options = self._version, {"where": where, "strategy": strategy, "threads": threads}
+        version = self._version
+        options = {"where": where, "params": params, "strategy": strategy, "threads": threads}
         answer = self._ask_within(version, shards.search_radius, queries, radius, options, allow)
         return version.result(RadiusResult, answer.distances, answer.ids, answer)
 
@@ -174,11 +210,12 @@ class ShardedIndex:
         radius: Any,
         *,
         where: str | None = None,
+        params: Params = None,
         allow: Any = None,
         threads: int | None = None,
     ) -> np.ndarray:
         """How many rows `search_radius` would return for each query."""
-        options = {"where": where, "threads": threads}
+        options = {"where": where, "params": params, "threads": threads}
         answer = self._ask_within(self._version, shards.count_radius, queries, radius, options, allow)
         return answer.counters[:, HITS].copy()
 
@@ -207,6 +244,7 @@ class ShardedIndex:
         """Send each block of queries to every shard, and have a worker merge their answers."""
         allow = None if allow is None else as_ids(allow, "allow")
         options = options | {"threads": 1 if options["threads"] is None else options["threads"]}
+        options["params"] = frozen(options["params"])
         workers, count, k = self._cluster.workers(), len(version.shards), options.get("k")
         blocks = _block_count(rows, (k or 1) * count, -(-sum(workers.values()) // count))
         with self._cluster.job() as job:
@@ -220,7 +258,7 @@ class ShardedIndex:
                     job.submit(partial(task, shard, options), block, allowed, near=home)
                     for shard, home in zip(version.shards, homes, strict=True)
                 ]
-                merged.append(job.submit(merging.merge, k, *answers))
+                merged.append(job.submit(partial(merging.merge, k, options.get("group_by")), *answers))
             arrived, hits = {}, 0
             for number, piece in job.as_completed(merged):
                 arrived[number], hits = piece, hits + len(piece.ids)
@@ -238,10 +276,31 @@ class ShardedIndex:
             pairs = zip(listed, homes, strict=True)
             return job.gather([job.submit(partial(task, shard), *shared, near=home) for shard, home in pairs])
 
-    def _look_up(self, method: str, ids: Any) -> tuple[list[Any], np.ndarray]:
+    def _call(self, method: str, **arguments: Any) -> list[Any]:
+        """Every shard's answer."""
+        return self._on_each(self._version.shards, partial(shards.call, method=method, arguments=arguments))
+
+    def count(self, where: str | None = None, *, params: Params = None) -> int:
+        """How many rows pass a condition."""
+        return sum(self._call("count", where=where, params=frozen(params)))
+
+    def select(
+        self, where: str | None = None, *, params: Params = None, limit: int | None = None
+    ) -> "pa.Table":
+        """The id, key and attributes of the rows that pass a condition, in order of id."""
+        import pyarrow as pa
+
+        tables = self._call("select", where=where, params=frozen(params), limit=limit)
+        listing.require_room(sum(map(len, tables)), sum(table.nbytes for table in tables))
+        return pa.concat_tables(tables).sort_by("id").slice(0, limit)
+
+    def __contains__(self, key_or_id: object) -> bool:
+        return any(self._call("__contains__", key_or_id=key_or_id))
+
+    def _look_up(self, version: _Version, method: str, ids: Any) -> tuple[list[Any], np.ndarray]:
         """What each shard has for the ids, and the order that puts it all in theirs."""
         ids = as_ids(ids)
-        found = self._on_each(self._version.shards, shards.look_up, method, ids)
+        found = self._on_each(version.shards, shards.look_up, method, ids)
         places = np.concatenate([places for places, _ in found])
         if len(places) < len(ids):
             raise InvalidInputError(f"No row has the id {np.delete(ids, places)[0]}.")
@@ -249,21 +308,27 @@ class ShardedIndex:
 
     def get(self, ids: Any) -> np.ndarray:
         """The stored rows, bit for bit. An unknown id is an error."""
-        pieces, order = self._look_up("get", ids)
+        return self._get(self._version, ids)
+
+    def _get(self, version: _Version, ids: Any) -> np.ndarray:
+        pieces, order = self._look_up(version, "get", ids)
         rows: np.ndarray = np.concatenate(pieces)[order]
         return rows
 
     def attributes(self, ids: Any) -> "pa.Table":
         import pyarrow as pa
 
-        pieces, order = self._look_up("attributes", ids)
+        pieces, order = self._look_up(self._version, "attributes", ids)
         if not self.info.attributes:
             return pa.table({"id": order}).select([])
         return pa.concat_tables(pieces).take(order)
 
     def ids_of(self, keys: Any) -> np.ndarray:
+        return self._ids_of(self._version, keys)
+
+    def _ids_of(self, version: _Version, keys: Any) -> np.ndarray:
         keys = as_keys(keys)
-        ids: np.ndarray = np.max(self._on_each(self._version.shards, shards.find_keys, keys), axis=0)
+        ids: np.ndarray = np.max(self._on_each(version.shards, shards.find_keys, keys), axis=0)
         if (ids < 0).any():
             raise InvalidInputError(f"No row has the key {keys[int(ids.argmin())].as_py()!r}.")
         return ids

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from engine.catalog.groups import Numbering
 from engine.kernels.compiler import EntryPoint
 from engine.kernels.heaps import precedes
 from engine.kernels.spans import Doubles, Longs
@@ -77,19 +78,37 @@ def interleave(
             done += 1
 
 
-def merge(k: int | None, *answers: Answer) -> Answer:
-    """Every shard's answer to the same queries as one, with each query's nearest k if there is a k."""
+def _best_of_groups(order: np.ndarray, counts: np.ndarray, values: "pa.ChunkedArray", k: int) -> np.ndarray:
+    """Of all hits in order, the first of each query's first k groups. Sets `counts` to how many those are."""
+    queries = np.repeat(np.arange(len(counts)), counts)
+    groups = Numbering().of(values.combine_chunks())[order]
+    firsts = np.sort(np.unique(queries << 32 | groups, return_index=True)[1])
+    queries = queries[firsts]
+    is_kept = np.arange(len(firsts)) - queries.searchsorted(queries) < k
+    counts[:] = np.bincount(queries[is_kept], minlength=len(counts))
+    return np.asarray(order[firsts[is_kept]])
+
+
+def merge(k: int | None, group_by: str | None, *answers: Answer) -> Answer:
+    """Every shard's answer to the same queries as one, with each query's nearest k if there is a k.
+
+    The best hit of one of the k nearest groups is also among the k groups of its own shard.
+    """
     whole, count = concatenate(answers), len(answers[0].counters)
     if whole.is_refused:
         return whole
     counters = np.sum([answer.counters for answer in answers], axis=0)
     if not len(whole.ids):
         return replace(whole, counters=counters)
-    if k is not None:
+    if k is not None and group_by is None:
         counters[:, HITS] = np.minimum(counters[:, HITS], k)
     sizes, order = whole.counters[:, HITS], np.empty(counters[:, HITS].sum(), np.int64)
     heads, ends = (each.reshape(-1, count).T.copy() for each in (sizes.cumsum() - sizes, sizes.cumsum()))
     interleave(whole.distances, whole.ids, heads.ravel(), ends.ravel(), counters[:, HITS].copy(), order)
+    if k is not None and group_by is not None:
+        assert whole.columns is not None
+        named = [name.lower() for name in whole.columns.column_names].index(group_by.lower())
+        order = _best_of_groups(order, counters[:, HITS], whole.columns.column(named), k)
     columns = None if whole.columns is None else whole.columns.take(order)
     return Answer(whole.distances[order], whole.ids[order], counters, columns, whole.least_pages)
 

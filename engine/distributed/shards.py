@@ -21,6 +21,7 @@ from engine.formats.columns import Layout
 from engine.index import Index
 from engine.info import Info
 from engine.pager.cache import Cache
+from engine.planning.plan import NOTHING
 from engine.planning.request import Request
 from engine.querying import Querier
 from engine.search.task import COUNT, COUNTERS
@@ -105,20 +106,30 @@ def describe(shard: Shard) -> Opened:
 
 
 Block = tuple[np.ndarray, np.ndarray]
-"""Some queries, and a radius for each if they need one."""
+"""Some queries, and for each a radius or an id to leave out, if they need one."""
 
 
 def search(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
     # The padding is dropped anyway, and k may be as large as all shards together.
-    options = options | {"k": max(1, min(options["k"], shard.rows))}
-    held = _hold(shard)
-    if options["max_pages"] is None:
-        return Answer.of(held.index.search(block[0], allow=allow, **options))
-    filter_pages, least = held.querier.least_pages(options["k"], options["where"], allow)
-    if options["max_pages"] < max(filter_pages, 1):
-        answer = Answer(np.empty(0), np.empty(0, np.int64), np.zeros((len(block[0]), COUNTERS), np.int64))
-        return replace(answer, least_pages=least, is_refused=True)
-    return replace(Answer.of(held.index.search(block[0], allow=allow, **options)), least_pages=least)
+    k, (rows, left_out), least = max(1, min(options["k"], shard.rows)), block, 0
+    querier, chosen = _hold(shard).querier, (options["where"], options["params"], options["group_by"])
+    if options["max_pages"] is not None:
+        filter_pages, least = querier.least_pages(k, allow, *chosen)
+        if options["max_pages"] < max(filter_pages, 1):
+            answer = Answer(np.empty(0), np.empty(0, np.int64), np.zeros((len(rows), COUNTERS), np.int64))
+            return replace(answer, least_pages=least, is_refused=True)
+    asked = (
+        int,
+        len(left_out) > 0,
+        *chosen,
+        k,
+        options["max_distance"],
+        options["strategy"],
+        options["max_pages"],
+        options["eps"],
+    )
+    result = querier.search(rows, asked, allow, options["threads"], left_out if len(left_out) else NOTHING)
+    return replace(Answer.of(result), least_pages=least)
 
 
 def search_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
@@ -126,7 +137,7 @@ def search_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np
 
 
 def count_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:
-    plan = _hold(shard).querier.plan(Request(COUNT), options["where"], allow)
+    plan = _hold(shard).querier.plan(Request(COUNT), options["where"], allow, params=options["params"])
     return Answer(np.empty(0), np.empty(0, np.int64), plan.count(*block, options["threads"]))
 
 
@@ -135,6 +146,11 @@ def look_up(shard: Shard, method: str, ids: np.ndarray) -> tuple[np.ndarray, Any
     index = _hold(shard).index
     places = np.flatnonzero(index.snapshot.holds(ids))
     return places, getattr(index, method)(ids[places])
+
+
+def call(shard: Shard, method: str, arguments: dict[str, Any]) -> Any:
+    """One of the shard's own methods."""
+    return getattr(_hold(shard).index, method)(**arguments)
 
 
 def find_keys(shard: Shard, keys: Any) -> np.ndarray:

@@ -17,6 +17,7 @@ from engine.planning.routes import NEVER, is_descended
 from engine.planning.tasks import Searched, steps_for
 from engine.planning.workspace import MOST_MEMBERS, Workspaces, candidate_room
 from engine.search.driver import Call, search_segment
+from engine.search.grouping import NO_PLACE, ROOM_PER_GROUP
 from engine.search.task import COUNTERS, WITHIN, Task
 from engine.search.watch import StoppedError, raise_signalled
 from engine.segment.layout import NO_ROOT
@@ -92,7 +93,7 @@ class Plan:
     ) -> None:
         self.request, self.parts, self.io, self.workspaces = request, parts, io, workspaces
         self.filter_reads = filter_reads or Reads()
-        k = min(request.most_hits or request.k, sum(part.rows for part in parts))
+        k = min(request.most_hits or request.k, request.groups or sum(part.rows for part in parts))
         self.steps = steps_for(request, parts, k, io.totals, self.filter_reads.pages)
         self.segments, self.tasks = [step.segment for step in self.steps], [step.task for step in self.steps]
         self.is_costly = any(each.header.root != NO_ROOT and not is_descended(each) for each in self.segments)
@@ -100,7 +101,7 @@ class Plan:
         self.least_screened = min((step.least_screened for step in self.steps), default=NEVER)
         if self.steps:
             self._search_segment = search_segment.compiled
-            segments, room = [segment for segment, _, _ in parts], candidate_room(k)
+            segments, room = [part.segment for part in parts], candidate_room(k)
             may_share = self.sweeps or self.least_screened <= MOST_MEMBERS
             for key in {(False, room), (may_share, room)} - workspaces.keys():
                 workspaces[key] = Workspaces(segments, *key)
@@ -125,6 +126,10 @@ class Plan:
             for segment in self.segments:
                 segment.pages.notice_losses()
         query_type = QUERY_TYPES[queries.dtype]
+        if self.request.groups:
+            room = np.full((len(counters), ROOM_PER_GROUP * tasks[0].k), NO_PLACE, np.int32)
+            call = Call.from_buffer_copy(call)
+            call.assign(groups=room)
         try:
             for task in tasks:
                 self._search_segment(task, search, call, queries, query_type, distances, ids, counters)
@@ -154,8 +159,10 @@ class Plan:
             self.add_reads(counters)
         return counters
 
-    def nearest(self, queries: np.ndarray, threads: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Distances, ids and counters, a row per query."""
+    def nearest(
+        self, queries: np.ndarray, threads: int | None, left_out: np.ndarray = NOTHING
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Distances, ids and counters, a row per query. `left_out` is for a request that `leaves_out`."""
         count, k = len(queries) if queries.ndim == 2 else 1, self.request.k
         if count * k > MOST_HITS:
             raise too_large(count * k)
@@ -165,13 +172,19 @@ class Plan:
             return distances, ids, self.unsearched(count)
         if count == 1 and (threads is None or thread_count(threads)):
             counters = np.empty((1, COUNTERS), np.int64)
-            self.run(self.alone, self.tasks, _PLAIN_CALL, queries, distances, ids, counters)
+            call = _PLAIN_CALL if left_out is NOTHING else Call(left_out=left_out)
+            self.run(self.alone, self.tasks, call, queries, distances, ids, counters)
             if self.filter_reads.misses:
                 self.add_reads(counters)
             return distances, ids, counters
         batch = Batch(self, queries, threads)
         call = batch.call()
-        return distances, ids, batch.each(lambda at: batch.run(at, call, distances[at], ids[at]))
+
+        def run(at: slice) -> None:
+            own = call if left_out is NOTHING else batch.call(left_out=left_out[at])
+            batch.run(at, own, distances[at], ids[at])
+
+        return distances, ids, batch.each(run)
 
     def count(
         self, queries: np.ndarray, limits: np.ndarray, threads: int | None, windows: np.ndarray = NOTHING

@@ -24,6 +24,15 @@ class Request:
     most_hits: int = 0
     """If not 0, fewer than k: all that the budget leaves room to describe."""
     after: tuple[float, int] = (-math.inf, -1)
+    groups: int = 0
+    """Under `group_by`: how many groups the allowed rows are in, up to k."""
+    leaves_out: bool = False
+    """Whether each query comes with an id that is no hit for it."""
+
+    @property
+    def takes_any_row(self) -> bool:
+        """Whether any k allowed rows within a distance show that the k-th hit is too."""
+        return self.after[0] == -math.inf and not self.groups and not self.leaves_out
 
     @property
     def has_budget(self) -> bool:

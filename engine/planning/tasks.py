@@ -33,6 +33,7 @@ class Searched(NamedTuple):
     segment: Segment
     mask: np.ndarray | None
     rows: int
+    groups: np.ndarray | None = None
 
 
 class Step:
@@ -108,10 +109,10 @@ def steps_for(
     set_aside = filter_pages * request.has_budget
     ordered = _with_page_limits([part for part in parts if part.rows], request.max_pages - set_aside)
     may_share = request.strategy == AUTO and not request.has_budget
-    is_plain = request.goal == NEAREST and not request.has_budget and request.after[0] == -math.inf
+    is_plain = request.goal == NEAREST and not request.has_budget and request.takes_any_row
     steps: list[Step] = []
     spent = shared_words = 0
-    for number, ((segment, mask, rows), limit) in enumerate(ordered):
+    for number, ((segment, mask, rows, groups), limit) in enumerate(ordered):
         route, least_screened, sketch = BY_TREE, NEVER, segment.header.shape.sketch
         # Listed rows are read in file order, which is only right if the budget covers them all.
         if segment.header.root == NO_ROOT or (mask is not None and rows < (limit - spent) // PAGES_PER_HIT):
@@ -142,6 +143,8 @@ def steps_for(
             # A radius search may have to be run twice.
             totals=totals[:0] if request.goal == WITHIN else totals,
         )
+        if groups is not None:
+            task.assign(groups=groups)
         if request.has_budget:
             task.defers, task.pages_to_a_run = sketch == PRINCIPAL, _pages_to_a_run(segment)
         if segment.pages.is_cached and not any(step.task.ticks for step in steps):

@@ -7,7 +7,7 @@ from engine.kernels.distances import prepare_query
 from engine.kernels.lanes import ALL_LANES, LANES, absolute, at_most, load_wide, splat_wide, store
 from engine.kernels.rows import widen
 from engine.kernels.scalars import quotient
-from engine.kernels.spans import Bytes, Doubles, Longs, subspan
+from engine.kernels.spans import Bytes, Doubles, Ints, Longs, subspan
 from engine.kernels.structs import Struct
 from engine.pager.cache import advance_clock
 from engine.pager.counter import DISK_ACCESSES, OTHER_PAGES, close_tally
@@ -19,6 +19,7 @@ from engine.search.finding.runs import Scanner, has_tiles
 from engine.search.finding.screening import Screen, screen_listed
 from engine.search.finding.seeds import Seeds
 from engine.search.finding.sweep import Sweep, run_sweep
+from engine.search.grouping import ROOM_PER_GROUP
 from engine.search.hits import Found, farthest, put_in_order
 from engine.search.measuring import measure_all, measure_candidates
 from engine.search.probe import write_probe
@@ -55,6 +56,10 @@ class Call(Struct):
     """One for each query."""
     windows: Longs
     """A start and an end for each query."""
+    left_out: Longs
+    """An id for each query."""
+    groups: Ints
+    """Each query's `Nearest.groups`."""
     found: Found
     shared_pages: Longs
     """A bitmap for all its segments, if its queries share their reads."""
@@ -105,6 +110,10 @@ def _begin(task: Task, call: Call, query: Query) -> None:
     if task.goal == NEAREST and counters[HITS] == task.k:
         query.limit = farthest(query.nearest, task.k)
     query.candidate_count = query.nearest.is_heap = 0
+    query.nearest.left_out = call.left_out[query.number] if len(call.left_out) else -1
+    if len(task.groups):
+        room = ROOM_PER_GROUP * task.k
+        query.nearest.groups = subspan(call.groups, query.number * room, room)
     reset_reach(query.reach, task.k * task.keeps_upper_bounds)
 
 

@@ -16,6 +16,10 @@ class Nearest(Struct):
     ids: Longs
     is_heap: int
     """They are made a max-heap when one first has to be replaced."""
+    groups: Ints
+    """Under `group_by`, what `grouping.py` knows of them. They are then never a heap."""
+    left_out: int
+    """An id that is no hit, or -1."""
 
 
 @inline

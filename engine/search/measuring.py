@@ -15,6 +15,7 @@ from engine.pager.reading import read_page, reread_page
 from engine.pager.state import Cursor
 from engine.search.admission import allowed_between, allowed_bits, window_bits
 from engine.search.allowance import can_afford
+from engine.search.grouping import farthest_place, keep_if_best
 from engine.search.hits import Found, add_found, farthest, replace_farthest
 from engine.search.query import Query, tighten
 from engine.search.reach import keep_within_reach
@@ -124,6 +125,20 @@ def _displace(task: Task, query: Query, gap: float, row_id: int) -> bool:
     return True
 
 
+@kernel
+def _offer_to_group(task: Task, query: Query, group: int, gap: float, row_id: int) -> bool:
+    nearest, counters = query.nearest, query.tally.counters
+    if counters[HITS] == task.k:
+        last = farthest_place(nearest, task.k)
+        if not precedes(gap, row_id, nearest.distances[last], nearest.ids[last]):
+            return False
+    counters[HITS] = keep_if_best(nearest, task.k, counters[HITS], group, gap, row_id)
+    if counters[HITS] == task.k:
+        query.limit = nearest.distances[farthest_place(nearest, task.k)]
+        tighten(task, query)
+    return True
+
+
 @inline
 def _offer(task: Task, measurer: Measurer, query: Query, position: int, gap: float) -> bool:
     """Keep a row that is within the limit. False if a greater id at this distance would not be kept."""
@@ -140,7 +155,9 @@ def _offer(task: Task, measurer: Measurer, query: Query, position: int, gap: flo
     if task.goal != NEAREST:
         add_found(measurer.found, query.number, gap, row_id)
         counters[HITS] = hits + 1
-    elif precedes(task.after_distance, task.after_id, gap, row_id):
+    elif precedes(task.after_distance, task.after_id, gap, row_id) & (row_id != query.nearest.left_out):
+        if len(task.groups):
+            return _offer_to_group(task, query, task.groups[position], gap, row_id)
         if hits == task.k:
             return _displace(task, query, gap, row_id)
         query.nearest.distances[hits], query.nearest.ids[hits], counters[HITS] = gap, row_id, hits + 1

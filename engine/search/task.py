@@ -1,6 +1,6 @@
 """What a search of one segment is asked to do. `engine/planning/tasks.py` decides it."""
 
-from engine.kernels.spans import Longs
+from engine.kernels.spans import Ints, Longs
 from engine.kernels.structs import Struct
 from engine.pager.counter import IO_COUNTERS
 from engine.search.admission import Filter
@@ -36,6 +36,8 @@ class Task(Struct):
     after_id: int
     """Hits up to and including (after_distance, after_id) are left out."""
     filter: Filter
+    groups: Ints
+    """If not empty, each position's group. Only a group's best row is a hit, so k rows promise nothing."""
     # How it is found.
     route: int
     strategy: int

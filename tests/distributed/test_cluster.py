@@ -101,6 +101,20 @@ def test_answers_are_those_of_one_index(pair, options):
     np.testing.assert_array_equal(many.count_radius(QUERIES, radii, **options), hits.counts)
 
 
+@pytest.mark.parametrize("options", [{}, {"where": "year >= $y and id < 9000", "params": {"y": 7}}], ids=str)
+def test_an_applications_calls_are_those_of_one_index(pair, options):
+    many, one = pair
+    for grouping in ({}, {"group_by": "Year"}):
+        assert_same(*(each.search(QUERIES, 12, **grouping, **options) for each in pair))
+        assert_same(*(each.search_like(keys=KEYS[::25], k=40, **grouping, **options) for each in pair))
+    assert_same(*(each.search_radius(QUERIES, 1, **options) for each in pair))
+    np.testing.assert_array_equal(*(each.count_radius(QUERIES, 1, **options) for each in pair))
+    assert many.count(**options) == one.count(**options)
+    for limit in (None, 5):
+        assert many.select(limit=limit, **options).equals(one.select(limit=limit, **options))
+    assert KEYS[-1] in many and 7 in many and 8 not in many
+
+
 def test_conditions_mean_the_same_on_every_shard(client, tmp_path):
     levels = pd.Categorical(["low", "low", "mid", "mid", "high", None], ["low", "mid", "high"], ordered=True)
     columns = {
