@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import engine
-from engine.cli import changing, demo, inspecting, pairs, querying
+from engine.cli import changing, demo, inspecting, listing, pairs, querying
 from engine.cli.terminal import say
 from engine.system import console
 
@@ -24,6 +24,7 @@ _Misuse: Any = [kind for kind in typer.BadParameter.__mro__ if hasattr(kind, "fo
 _ADVICE = {
     r"Ask to overwrite it": "Add --overwrite",
     r"cast the rows first with \.astype\('(\w+)'\)": r"add --dtype \1",
+    r"Pass exist_ok=True": "Add --exist-ok",
     r"Use upsert with keys= alone": "Use --upsert, with keys and no ids,",
     r"Use upsert": "Use --upsert",
     r"upsert needs ids= or keys=": "--upsert needs --id-column or --key-column",
@@ -38,8 +39,8 @@ _ADVICE = {
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
 _PANELS = {
-    "Start": (demo.demo, changing.build, demo.warmup),
-    "Search": (querying.query, pairs.join, pairs.graph, querying.explain),
+    "Start": (demo.demo, changing.build, changing.create, demo.warmup),
+    "Search": (querying.query, pairs.join, pairs.graph, listing.count, listing.select, querying.explain),
     "Change": (changing.add, changing.delete, changing.compact),
     "Inspect": (inspecting.info, inspecting.verify, inspecting.export),
 }

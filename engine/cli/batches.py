@@ -22,6 +22,15 @@ _PAGE_KINDS = ("node", "sketch", "leaf", "other")
 Result = SearchResult | RadiusResult
 
 
+def _with_kept(hits: pa.Table, kept: pa.Table, owners: np.ndarray) -> pa.Table:
+    """With each hit's row of the queries' columns. One whose name is taken gets `query_` before it."""
+    for name, column in zip(kept.column_names, kept.take(arrow_integers(owners)).columns, strict=True):
+        while name.lower() in map(str.lower, hits.column_names):
+            name = f"query_{name}"
+        hits = hits.append_column(name, column)
+    return hits
+
+
 class Batches:
     """One pass of `search` over some queries.
 
@@ -44,20 +53,22 @@ class Batches:
         self._device_bytes: int | None = None
 
     def tables(self, source: Source, prepare: Callable[[np.ndarray], None]) -> Iterator[pa.Table]:
-        """The hits, with queries numbered as in the input. `prepare` gets the first query, untimed."""
+        """The hits, with queries numbered as in the input. `prepare` gets the first query, untimed.
+
+        Queries that have ids are stored rows, and `search` gets those ids. Their attributes are copied.
+        """
         for chunk in source.chunks():
             # Checked here, since a search would count rows from the start of its batch.
             check_rows(chunk.vectors, self._metric, chunk.row_numbers)
-            if len(chunk.vectors) and not self.queries:
-                prepare(chunk.vectors[:1])
+            queries = chunk.vectors if chunk.ids is None else chunk.ids
+            if len(queries) and not self.queries:
+                prepare(queries[:1])
             start = 0
             while True:
-                result = self._next(chunk.vectors[start:])
-                numbers = chunk.row_numbers[start : start + len(result.counts)]
-                yield result.to_arrow().set_column(
-                    0, "query", arrow_integers(np.repeat(numbers, result.counts))
-                )
-                start += len(numbers)
+                result = self._next(queries[start:])
+                owners = np.repeat(np.arange(start, start := start + len(result.counts)), result.counts)
+                table = result.to_arrow().set_column(0, "query", arrow_integers(chunk.row_numbers[owners]))
+                yield table if chunk.attributes is None else _with_kept(table, chunk.attributes, owners)
                 if start == len(chunk.vectors):
                     break
 

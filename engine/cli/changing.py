@@ -1,4 +1,4 @@
-"""Commands that write an index: build, add, delete and compact."""
+"""Commands that write an index: build, create, add, delete and compact."""
 
 from __future__ import annotations
 
@@ -89,6 +89,37 @@ def build(
         f"Built {index}: {counted(info.rows, 'row')} of {info.dimensions:,} {info.dtype}, {info.metric}, "
         f"{byte_size(info.bytes)}, in {duration(time.perf_counter() - started)}"
     )
+
+
+def create(
+    index: Annotated[Path, Argument(metavar="INDEX", help="The folder to make.")],
+    dimensions: Annotated[int, Option(min=1, metavar="D", help="The numbers in a row.")],
+    metric: Annotated[str, _choice(METRICS)] = "euclidean",
+    dtype: Annotated[str | None, _choice(STORED_TYPES, "Round added floats to this type: ")] = None,
+    tree: Annotated[str, _choice(TREES)] = "ctree",
+    clustering: Annotated[str, _choice(CLUSTERINGS, "The top level: ")] = "auto",
+    block_size: Annotated[str | None, Option(metavar="SIZE", help="A multiple of 512 bytes.")] = None,
+    sketches: Annotated[bool, Option(help="Without them, a plain tree.")] = True,
+    scales: Annotated[str | None, Option(metavar="LIST", help="For seuclidean: each column's unit.")] = None,
+    seed: Annotated[int, Option(min=0, metavar="N", help="For sampling and clustering.")] = 0,
+    exist_ok: Annotated[bool, Option("--exist-ok", help="Accept an index with these settings.")] = False,
+) -> None:
+    """Make an empty index, to add rows to."""
+    with engine.create(
+        index,
+        dimensions,
+        dtype=dtype,
+        exist_ok=exist_ok,
+        metric=metric,
+        tree=tree,
+        clustering=clustering,
+        block_size=block_size,
+        sketches=sketches,
+        scales=None if scales is None else numbers(scales, "--scales"),
+        seed=seed,
+    ) as opened:
+        info = opened.info
+    say(f"{index} has {counted(info.rows, 'row')} of {info.dimensions:,} {info.dtype}, {info.metric}")
 
 
 def add(

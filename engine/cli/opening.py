@@ -20,7 +20,8 @@ def open_index(path: Path, **options: Any) -> engine.Index:
         if not engine.distributed.is_sharded(path):
             raise
         raise InvalidInputError(
-            f"{path} is in shards, which only query --scheduler, verify, and info without --plot can read."
+            f"{path} is in shards, which only verify, info without --plot, and the commands that take "
+            "--scheduler can read."
         ) from None
 
 

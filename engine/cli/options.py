@@ -1,5 +1,7 @@
 """Arguments that several commands share, and the reading of lists typed as text."""
 
+import decimal
+import json
 import re
 import warnings
 from pathlib import Path
@@ -62,6 +64,12 @@ Vector = Annotated[str | None, _text("--vector", "LIST", 'One query, such as "1,
 K = Annotated[int | None, Option("-k", "--k", metavar="N", min=1, max=MAX_K, help="How many; by default 10.")]
 Radius = Annotated[float | None, Option(metavar="R", help="Every row at most this far, instead of -k.")]
 Where = Annotated[str | None, _text("--where", "SQL", 'A condition on attributes, id or key: "year < 1990".')]
+Params = Annotated[
+    list[str] | None,
+    _text(
+        "--param", "NAME=VALUE", "Text for $NAME in --where, or NAME:=JSON for any value; repeat for more."
+    ),
+]
 Strategy = Annotated[str, _text("--strategy", "NAME", "auto, best-first, mds, ads or ods.")]
 MaxPages = Annotated[
     int | None, Option(min=1, metavar="N", help="Read no more pages for a query; nearer rows may be missed.")
@@ -69,6 +77,9 @@ MaxPages = Annotated[
 
 Output = Annotated[
     Path | None, _text("--output", "FILE", "Write here, in the format that the suffix names.", _OUTPUT, "-o")
+]
+Keep = Annotated[
+    str | None, _text("--keep", "COLUMNS", "Copy these columns of the queries to their hits.", _OUTPUT)
 ]
 Format = Annotated[str | None, _text("--format", "NAME", "A format, such as jsonl, by name.", _OUTPUT)]
 
@@ -116,6 +127,26 @@ def numbers(text: str, option: str) -> list[float]:
         except ValueError:
             raise UsageError(f'{option}: {item!r} is not a number. Write them as in "1,2.5,3".') from None
     return values
+
+
+def parameters(assignments: list[str] | None, *conditions: str | None) -> dict[str, Any] | None:
+    """The values of `--param`. Text is never taken for anything else, unless it stands where a list must."""
+    params: dict[str, Any] = {}
+    if assignments and all(condition is None for condition in conditions):
+        raise UsageError("--param gives a value to a condition. Add --where.")
+    for assignment in assignments or ():
+        if not (parts := re.fullmatch(r"\$?(\w+)(:?)=(.*)", assignment, re.DOTALL)):
+            raise UsageError(f"--param takes NAME=VALUE or NAME:=JSON, not {assignment[:40]!r}.")
+        name, is_json, text = parts.groups()
+        if name in params:
+            raise UsageError(f"--param gives {name} twice.")
+        follows_in = re.search(rf"\bin\s*\${name}\b", " ".join(filter(None, conditions)), re.IGNORECASE)
+        try:
+            is_typed = is_json or (follows_in and text.startswith("["))
+            params[name] = json.loads(text, parse_float=decimal.Decimal) if is_typed else text
+        except (ValueError, ArithmeticError, RecursionError):
+            raise UsageError(f'--param {name}: {text[:40]!r} is not JSON, such as 4 or ["a", "b"].') from None
+    return params or None
 
 
 def lines_of(path: Path) -> list[str]:

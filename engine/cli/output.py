@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 ROWS_SHOWN = 200
+_GROUND_TRUTH = ("ivecs", "gt", "bin", "ibin")
 
 
 class _Screen(io.RawIOBase):
@@ -56,9 +57,19 @@ def progress_bars(output: Path | None, format: str | None) -> AbstractContextMan
     return reporting(format is None or not is_on_screen(output))
 
 
+def _format_name(output: Path | None, format: str | None) -> str:
+    return format or (output.suffix[1:].lower() if output else "")
+
+
+def require_named_columns(asker: str, output: Path | None, format: str | None) -> None:
+    """Refuse the formats that hold nothing but the hits' ids and distances."""
+    if (name := _format_name(output, format)) in _GROUND_TRUTH:
+        raise UsageError(f"{asker} needs a format with named columns, such as csv or parquet, not {name}.")
+
+
 def has_row_per_query(output: Path | None, format: str | None) -> bool:
     """Whether the format needs the number of queries beforehand, and their hits in order."""
-    return (format or (output.suffix[1:].lower() if output else "")) in ("npz", "ivecs", "gt", "bin", "ibin")
+    return _format_name(output, format) in ("npz", *_GROUND_TRUTH)
 
 
 @contextmanager

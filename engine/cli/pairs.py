@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -37,6 +38,22 @@ def _summary(found: str, started: float, pages: int, rows: int) -> str:
     return f"{found} in {duration(seconds)}; {pages / max(rows, 1):,.1f} pages for each row"
 
 
+def _conditions(where: str | None, other_where: str | None, params: dict[str, Any]) -> dict[str, Any]:
+    """Each condition gets the parameters that it names, and the first also those that neither does."""
+
+    def names(condition: str | None, name: str) -> bool:
+        return re.search(rf"\${name}\b", condition or "", re.IGNORECASE) is not None
+
+    theirs = {name: value for name, value in params.items() if names(other_where, name)}
+    ours = {name: value for name, value in params.items() if names(where, name) or name not in theirs}
+    return {
+        "where": where,
+        "params": ours or None,
+        "other_where": other_where,
+        "other_params": theirs or None,
+    }
+
+
 def join(
     index: shared.IndexPath,
     radius: Annotated[float, Option(metavar="R", help="The greatest distance within a pair.")],
@@ -44,6 +61,11 @@ def join(
         Path | None,
         Argument(metavar="OTHER", help="A second index. Without it, each pair of rows comes once."),
     ] = None,
+    where: shared.Where = None,
+    other_where: Annotated[
+        str | None, Option(metavar="SQL", help="For the rows of OTHER, in place of --where.")
+    ] = None,
+    param: shared.Params = None,
     threads: shared.Threads = None,
     cache: shared.Cache = None,
     output: shared.Output = None,
@@ -53,6 +75,9 @@ def join(
     import numpy as np
     import pyarrow as pa
 
+    if other_where is not None and other is None:
+        raise shared.UsageError("--other-where needs a second index.")
+    conditions = _conditions(where, other_where, shared.parameters(param, where, other_where) or {})
     with ExitStack() as stack:
         left = stack.enter_context(open_index(index, cache=cache))
         right = stack.enter_context(open_index(other, cache=cache)) if other else left
@@ -62,7 +87,7 @@ def join(
             return _with_keys(_with_keys(table, "left_key", left, lefts), "right_key", right, rights)
 
         started, count = time.perf_counter(), 0
-        found = left.join(radius, right if other else None, threads=threads)
+        found = left.join(radius, right if other else None, threads=threads, **conditions)
         with result_writer(output, format) as write, progress_bars(output, format) as report:
             # An empty table first, so that a join without pairs still has its columns.
             write(table_of(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)))

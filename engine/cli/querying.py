@@ -13,7 +13,7 @@ import engine
 from engine.cli import options as shared
 from engine.cli.opening import open_for_queries, open_index
 from engine.cli.options import UsageError, exactly_one, listed_ids, numbers, refuse_with, text_options
-from engine.cli.output import has_row_per_query, progress_bars, result_writer
+from engine.cli.output import has_row_per_query, progress_bars, require_named_columns, result_writer
 from engine.cli.terminal import counted, print_json, print_table, say
 from engine.errors import InvalidInputError
 
@@ -48,6 +48,18 @@ def _query_opener(
     return partial(open_queries, np.array([values]), dimensions=dimensions)
 
 
+def _stored_queries(index: Any, ids: list[int] | None, keys: list[str] | None) -> Source:
+    """Rows of the index, with what names them as their attribute."""
+    import numpy as np
+    import pyarrow as pa
+
+    from engine.formats import Chunk, Source
+
+    own = np.array(ids, np.int64) if keys is None else index.ids_of(keys)
+    names = pa.table({"query_id": own} if keys is None else {"query_key": keys})
+    return Source(Chunk(index.get(own), own, np.arange(len(own)), attributes=names), len(own))
+
+
 def _input_rows(source: Source) -> int:
     return sum(len(chunk.vectors) for chunk in source.chunks()) + source.dropped
 
@@ -56,10 +68,20 @@ def query(
     index: shared.IndexPath,
     queries: shared.QueriesPath = None,
     vector: shared.Vector = None,
+    id: Annotated[
+        list[str] | None, Option("--id", metavar="LIST", help="Use stored rows, and leave each itself out.")
+    ] = None,
+    key: Annotated[
+        list[str] | None, Option("--key", metavar="KEY", help="The same by a key; repeat for more.")
+    ] = None,
     k: shared.K = None,
     radius: shared.Radius = None,
     max_distance: Annotated[float | None, Option(metavar="R", help="With -k: none farther.")] = None,
     where: shared.Where = None,
+    param: shared.Params = None,
+    group_by: Annotated[
+        str | None, Option(metavar="ATTRIBUTE", help="With -k: the best hit of each of the nearest groups.")
+    ] = None,
     allow: Annotated[list[str] | None, Option(metavar="LIST", help='Only these ids: "3,14,15".')] = None,
     allow_file: Annotated[Path | None, Option(metavar="FILE", help="Only these ids, one a line.")] = None,
     max_pages: shared.MaxPages = None,
@@ -73,6 +95,7 @@ def query(
     scheduler: shared.Scheduler = None,
     output: shared.Output = None,
     format: shared.Format = None,
+    keep: shared.Keep = None,
     columns: shared.Columns = None,
     missing: shared.Missing = "error",
     header: shared.Header = None,
@@ -82,11 +105,13 @@ def query(
     skip: shared.Skip = None,
 ) -> None:
     """Find each query's k nearest rows, or all rows within a radius."""
-    exactly_one({"a file of queries": queries, "--vector": vector})
+    exactly_one({"a file of queries": queries, "--vector": vector, "--id": id, "--key": key})
+    if keep is not None:
+        refuse_with("--keep", {"--vector": vector, "--id": id, "--key": key})
+        require_named_columns("--keep", output, format)
     if radius is not None:
-        refuse_with(
-            "--radius", {"-k": k, "--max-distance": max_distance, "--max-pages": max_pages, "--eps": eps}
-        )
+        nearest = {"-k": k, "--max-distance": max_distance, "--max-pages": max_pages, "--eps": eps}
+        refuse_with("--radius", nearest | {"--group-by": group_by, "--id": id, "--key": key})
     else:
         k = k or DEFAULT_K
     if scheduler is not None:
@@ -95,6 +120,7 @@ def query(
         raise UsageError(f"--output would replace the queries in {queries}. Choose another file.")
     options: dict[str, Any] = {
         "where": where,
+        "params": shared.parameters(param, where),
         "allow": listed_ids(allow, allow_file),
         "strategy": strategy,
         "threads": threads,
@@ -107,7 +133,11 @@ def query(
     opened, layout = open_for_queries(index, scheduler, cache)
     with opened:
         info = opened.info
-        open_queries = _query_opener(info, layout, queries, vector, **reading)
+        if id or key:
+            open_queries: Callable[[], Source] = partial(_stored_queries, opened, listed_ids(id, None), key)
+        else:
+            open_queries = _query_opener(info, layout, queries, vector, keep=keep, **reading)
+        nearest_to = opened.search_like if id or key else opened.search
         source = open_queries()
         total = source.rows
         if total is None and has_row_per_query(output, format):
@@ -117,7 +147,7 @@ def query(
             search: Any = partial(opened.search_radius, radius=radius, **options)
         else:
             options |= {"max_distance": max_distance, "max_pages": max_pages, "eps": eps or 0.0}
-            search = partial(opened.search, k=most_hits, **options)
+            search = partial(nearest_to, k=most_hits, group_by=group_by, **options)
 
         def prepare(first: np.ndarray) -> None:
             """Keep the loading of code out of the time, and out of the bytes read from the device."""
@@ -127,7 +157,7 @@ def query(
                 search(first)
                 opened.evict()
             else:
-                opened.search(first, 1, max_pages=1)
+                nearest_to(first, 1, max_pages=1)
 
         batches = Batches(search, info.metric, most_hits, None if scheduler else opened.io)
         with result_writer(output, format, k, total) as write, progress_bars(output, format) as report:
@@ -158,6 +188,7 @@ def explain(
     k: shared.K = None,
     radius: shared.Radius = None,
     where: shared.Where = None,
+    param: shared.Params = None,
     max_pages: shared.MaxPages = None,
     strategy: shared.Strategy = "auto",
     as_json: shared.Json = False,
@@ -180,8 +211,9 @@ def explain(
             reading = text_options(header, separator, decimal, quote, skip) | {"columns": columns}
             opener = _query_opener(opened.info, opened.snapshot.layout, queries, vector, **reading)
             point = _numbered_row(opener(), row)
+        options: dict[str, Any] = {"where": where, "params": shared.parameters(param, where)}
         found = opened.explain(
-            point, k or DEFAULT_K, radius=radius, where=where, strategy=strategy, max_pages=max_pages
+            point, k or DEFAULT_K, radius=radius, strategy=strategy, max_pages=max_pages, **options
         )
     if plot:
         from engine import plots
