@@ -60,6 +60,19 @@ def test_a_guess_is_a_warning_on_every_way_in(tmp_path, build):
             call(path)
 
 
+def test_named_tuples_are_matched_to_the_index_by_name(build):
+    frame = pd.DataFrame(ROWS, columns=["x", "y"])
+    index = build(frame)
+    for with_index in (False, True):
+        rows = list(frame[["y", "x"]].itertuples(index=with_index))
+        assert index.search(rows, 1).distances.tolist() == [[0]] * 3
+        assert index.search(rows[1], 1).distances.tolist() == [[0]]
+    others = list(pd.DataFrame(ROWS, columns=["a", "b"]).itertuples(index=False))
+    assert index.search(others, 1).distances.tolist() == [[0]] * 3
+    with pytest.raises(InvalidInputError, match="identifier"):
+        build(frame.itertuples())
+
+
 def test_a_join_matches_coordinates_by_name(build):
     x, y = ROWS.T
     left = build({"x": x, "y": y}, metric="seuclidean", scales=[1, 2])

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from typing import Any
 
 import numpy as np
@@ -108,7 +108,14 @@ def _with_times(values: Any) -> Any:
     def note(value: Any, field: str) -> None:
         if isinstance(value, date) and value == value:
             forms[field].add("date" if type(value) is date else "zoned" if value.tzinfo else "time")  # type: ignore[attr-defined]
-            forms[field] |= {"nanoseconds"} if getattr(value, "nanosecond", 0) else set()
+        elif isinstance(value, int):
+            forms[field].add("integer")
+        elif isinstance(value, time) and value.tzinfo:
+            raise ValueError("a time of day cannot keep its zone")
+        elif isinstance(value, time | timedelta):
+            forms[field].add("duration")
+        if getattr(value, "nanosecond", 0) > 0 or getattr(value, "nanoseconds", 0) > 0:
+            forms[field].add("nanoseconds")
 
     def as_time(value: Any, field: str) -> Any:
         return datetime.combine(value, time()) if type(value) is date and "time" in forms[field] else value
@@ -116,11 +123,14 @@ def _with_times(values: Any) -> Any:
     _each_leaf(list(values), note)
     if any("zoned" in found and found & {"date", "time"} for found in forms.values()):
         raise ValueError("only some of its dates and times have a time zone")
+    if any(found > {"integer"} for found in forms.values()):
+        raise ValueError("it has integers among times")
     if any({"date", "time"} <= found for found in forms.values()):
         values = _each_leaf(list(values), as_time)
     column = pa.array(values, from_pandas=True)
-    if "nanoseconds" in forms[""] and pa.types.is_timestamp(column.type):
-        return pa.array(values, pa.timestamp("ns", column.type.tz), from_pandas=True)
+    if "nanoseconds" in forms[""]:
+        finest = pa.duration("ns") if "duration" in forms[""] else pa.timestamp("ns", column.type.tz)
+        return pa.array(values, finest, from_pandas=True)
     return column
 
 

@@ -38,7 +38,7 @@ _NUMBERED = (
     "|order|store|movie|image|track|post|event|session|sample|record|obj|object|doc|row|node|station|geo|geoname"
 )
 _IDENTIFIER = re.compile(
-    r"(?i:|key_*|index|idx|level_\d|unnamed: \d+|row[_ ]?(num|number|nr|index)"
+    r"(?i:|key_*|index|idx|level_\d|unnamed: \d+|#|nr\.?|no\.|row[_ .]?(num|number|nr|index|names?)"
     rf"|(.*[\W_])?(u|uu|gu)?id([\W_].*)?|({_NUMBERED})id)|.*[a-z0-9](ID|Id)|(ID|[Ii]d)[A-Z][a-z].*"
 )
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from engine.errors import InvalidInputError
 from engine.formats.arrow import ARRAYS, REFUSALS, arrow_column, is_vector, plain, sequence
 from engine.formats.pieces import Batches, LazyArray, Table, Wanted
+from engine.formats.values import from_tensor, widened
 
 # A column's size is judged from up to this many runs of this many rows, spread evenly over it.
 _SAMPLE = 16
@@ -35,6 +36,14 @@ class Column:
             return values.type
         if isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind != "O":
             return arrow_column(np.empty((0, *values.shape[1:]), dtype), self._name).type
+        first = values[0] if isinstance(values, list | np.ndarray) and len(values) else None
+        if hasattr(first, "detach") or (
+            isinstance(first, np.ndarray) and widened(first.dtype) != first.dtype
+        ):
+            rows = map(from_tensor, values)  # Arrow reads neither tensors nor bfloat16.
+            values = self._values = [
+                np.asarray(r, widened(r.dtype)) if hasattr(r, "dtype") else r for r in rows
+            ]
         if len(values) > 2 * _LEAST_STRIDE and not isinstance(values, LazyArray):
             kind = pa.infer_type(values, from_pandas=True)
             if kind == pa.string() or is_vector(kind):

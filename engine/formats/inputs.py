@@ -96,7 +96,7 @@ def _chained(items: Iterator[Any], options: FileOptions) -> Iterator[Piece]:
         rows = (row.copy() if hasattr(row, "copy") else row for row in map(from_tensor, items))
         start, width = 0, len(head[0])
         while batch := list(islice(rows, max(1, _ROW_BATCH_VALUES // max(1, width)))):
-            yield _listed_rows(batch, start, width)
+            yield _listed_rows(batch, start, width, options)
             start += len(batch)
         return
     for item in items:
@@ -112,6 +112,8 @@ def _pieces_of(data: Any, options: FileOptions) -> list[Piece] | None:
         return open_path(os.fspath(data), options)
     if options.dimensions and _has_fields(data) and not _holds_rows(data.to_numpy()):
         data = dict(data.items())
+    elif options.dimensions and hasattr(data, "_fields") and data and np.isscalar(data[0]):
+        data = [data]
     if _is_table(data):
         from engine.formats.frames import open_table
 
@@ -122,7 +124,7 @@ def _pieces_of(data: Any, options: FileOptions) -> list[Piece] | None:
         raise InvalidInputError(f"Rows cannot be given as {type(data).__name__}. Give an (n, d) array.")
     if isinstance(data, list | tuple | range):
         if data and not isinstance(data, range) and _is_row(data[0]):
-            return [_listed_rows(data, 0, len(data[0]))]
+            return [_listed_rows(data, 0, len(data[0]), options)]
         if not data or not (data[0] is None or np.isscalar(data[0])) or isinstance(data[0], str):
             return None
     elif not hasattr(data, "__array__") and not isinstance(data, memoryview):
@@ -133,7 +135,7 @@ def _pieces_of(data: Any, options: FileOptions) -> list[Piece] | None:
     elif len(shape) == 2 and isinstance(dtype, np.dtype) and widened(dtype).kind in "biuf":
         array = data  # It may be on disk, as with HDF5 or Zarr.
     elif len(shape) == 1 and _holds_rows(values := np.asarray(from_tensor(data))):
-        return [_listed_rows(values, 0, len(values[0]))]
+        return [_listed_rows(values, 0, len(values[0]), options)]
     else:
         array = _as_array(from_tensor(data))
     if len(array.shape) == 1 and options.dimensions is not None:
@@ -170,7 +172,7 @@ def _holds_rows(values: Array) -> bool:
     return values.dtype == object and len(values) > 0 and _is_row(values[0])
 
 
-def _listed_rows(rows: Any, start: int, width: int) -> Piece:
+def _listed_rows(rows: Any, start: int, width: int, options: FileOptions) -> Piece:
     """A sequence of rows, the first of which has the number `start`."""
     if _has_fields(rows[0]):
         from engine.formats.frames import open_table
@@ -183,7 +185,12 @@ def _listed_rows(rows: Any, start: int, width: int) -> Piece:
             row.loc[labels] if hasattr(row, "iloc") and set(row.index) == set(labels) else row for row in rows
         ]
     if fields := getattr(rows[0], "_fields", None):  # named tuples
-        rows = [_in_order(row, fields) for row in rows]
+        rows, known = [_in_order(row, fields) for row in rows], set(options.text.get("known_names", ()))
+        # They are a table if they name the index's coordinates, or start with pandas' index.
+        if (fields[0] == "Index" or set() < known <= set(fields)) and set(map(len, rows)) == {len(fields)}:
+            from engine.formats.frames import Frame
+
+            return Frame(zip(fields, zip(*rows, strict=True), strict=True))
     if hasattr(rows[0], "detach"):
         rows = [from_tensor(row) for row in rows]
     kinds = {getattr(row, "dtype", FLOAT64) for row in rows}

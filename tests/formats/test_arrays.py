@@ -252,7 +252,7 @@ def test_bfloat16_is_read_as_float32(read, library):
     else:
         rows = ROWS.astype(pytest.importorskip("ml_dtypes").bfloat16)
     each = [rows[row] for row in range(20)]
-    for data in (rows, [rows[:7], rows[7:]], each, iter(each), {"v": rows}):
+    for data in (rows, [rows[:7], rows[7:]], each, iter(each), {"v": rows}, {"v": each}):
         got = read(data, chunk_bytes=200)
         assert (got.rows, got.vectors.dtype) == (ROWS.tolist(), "float32")
     assert read_queries(rows[3], dimensions=3).tolist() == ROWS[3:4].tolist()

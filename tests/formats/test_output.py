@@ -62,6 +62,11 @@ def test_a_formula_behind_invisible_text_stays_text_and_comes_back(tmp_path, sta
     assert next(Delimited(str(path), None).read([(1, pa.string())], 9, 0))[0].to_pylist() == texts
 
 
+def test_times_that_arrow_cannot_write(tmp_path):
+    table = pa.table({"t": pa.array([10**12], pa.timestamp("s")), "d": pa.array([10**8], pa.date32())})
+    assert write(tmp_path / "a.csv", table).read_text() == 't,d\n"33658-09-27T01:46:40","275760-09-13"\n'
+
+
 def test_times_beyond_the_year_9999(tmp_path):
     seconds = [0, 253402300800]
     table = pa.table(

@@ -275,9 +275,17 @@ def test_times_beside_dates_are_kept(read, order, wrap):
         read(np.eye(2), attributes={"t": [wrap(noon), wrap(noon.replace(tzinfo=dt.UTC))][::order]})
 
 
-def test_nanoseconds_in_a_list_are_kept(read):
-    times = [pd.Timestamp("2020-01-01 00:00:00.000000001"), pd.NaT]
-    assert read(np.eye(2), attributes={"t": times}).attributes == {"t": [times[0], None]}
+@pytest.mark.parametrize("value", [pd.Timestamp("2020-01-01 00:00:00.000000001"), pd.Timedelta(1)])
+def test_nanoseconds_in_a_list_are_kept(read, value):
+    assert read(np.eye(2), attributes={"t": [value, pd.NaT]}).attributes == {"t": [value, None]}
+
+
+@pytest.mark.parametrize(
+    "values", [[dt.datetime(2020, 1, 1), 5], [dt.timedelta(1), 5], [dt.time(1), dt.time(2, tzinfo=dt.UTC)]]
+)
+def test_times_that_would_change_are_refused(read, values):
+    with pytest.raises(InvalidInputError, match=r"integers among|zone"):
+        read(np.eye(2), attributes={"t": values})
 
 
 def test_the_first_vectors_may_be_missing(read, table):

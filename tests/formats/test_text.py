@@ -113,6 +113,9 @@ def test_small_files(read, save, text, rows):
         ("people\n1,234,567\n12,500,100\n", {}, "line 2 .*thousands"),
         ("x\n1 234\n12 500\n", {}, "line 2 .*thousands"),
         ("x,\n75,9\n12,5\n", {}, "line 2 .*decimal="),
+        ("x\n80\n75,9\n81\n", {}, "line 3 .*decimal="),
+        ("a:0.1,0.2\nb:0.3,0.4\n", {"keys": "1"}, "line 1 .*separator="),
+        ("No.,x\n1,0.5\n", {}, "identifier"),
         ("x,y\n1,5,2,5\n3,5,4,5\n", {}, "line 1 has 2 names"),
         ("a;0.1 0.2 0.3\nb;0.4 0.5 0.6\n", {"keys": "1"}, "line 1 .*separator="),
         ("k,v\na,1 2 3\nb,4 5 6\n", {"keys": "1"}, "line 2 .*separator="),
@@ -190,6 +193,14 @@ def test_what_was_assumed_is_reported(read, save):
     ]
 
 
+@pytest.mark.parametrize("first", ["a,<0.1,<0.2", "a,1.5x,2.5x", "a,n/a,unknown", "Lima,NA"])
+def test_a_header_that_may_be_a_row_is_reported(read, save, first):
+    path = save(f"{first}\nb,1,2\nc,3,4\n")
+    for header in (None, True):
+        notes = read(path, keys="1", header=header).source.describe()
+        assert ("not for a row" in notes[0]) == (header is None)
+
+
 def test_files_from_pandas_and_numpy(read, tmp_path):
     rows, path = np.random.default_rng(0).normal(size=(10, 3)), tmp_path / "a.csv"
     pd.DataFrame(rows).to_csv(path, index=False)
@@ -207,6 +218,9 @@ def test_files_from_pandas_and_numpy(read, tmp_path):
     [
         (["1", "", "-3"], [1, None, -3]),
         (["1", "NA", "2.5"], [1.0, None, 2.5]),
+        (["NaN", "", "NULL"], [None] * 3),
+        (["NA", "", "nan"], ["NA", None, "nan"]),
+        (["1", "inf", "-Inf"], [1.0, np.inf, -np.inf]),
         (["1", "2", "007"], ["1", "2", "007"]),
         (["NA", "", "x"], ["NA", None, "x"]),
         (["+49", "12E3", "1"], ["+49", "12E3", "1"]),
@@ -246,7 +260,7 @@ def test_a_block_may_end_anywhere(save, size):
     assert [text for block in blocks for text in block.texts()] == ['"a\r\n""é",1', '5" b,2', "", '"c",3']
 
 
-@pytest.mark.parametrize("inside", ["\r\n" * 40, "a" * 40 + "\0"])
+@pytest.mark.parametrize("inside", ["\r\n" * 40, "a" * 40 + "\0"], ids=["line ends", "nul"])
 @pytest.mark.parametrize("shift", ["", "b"])
 def test_line_ends_and_nuls_survive_in_a_large_file(read, save, inside, shift):
     cells = [shift + inside, *[inside] * (BLOCK_BYTES // len(inside))]
@@ -351,6 +365,12 @@ def test_a_mistake_in_json_lines(read, save, last, message):
 def test_json_lists_of_nulls_keep_their_length(read, save, values):
     text = "".join(json.dumps({"v": [1, 2], "a": value}) + "\n" for value in values)
     assert read(save(text, "a.jsonl"), columns="v", attributes="a").attributes == {"a": values}
+
+
+def test_nan_as_python_writes_it_in_json(read, save):
+    rows = [{"v": [1, np.nan], "a": 1, "k": "b"}, {"v": [1, 2], "a": np.nan, "k": 'a\\" NaN \\'}]
+    got = read(save("\n".join(map(json.dumps, rows)), "a.jsonl"), keys="k", attributes="a", missing="drop")
+    assert (got.rows, got.keys, got.attributes) == ([[1, 2]], [rows[1]["k"]], {"a": [None]})
 
 
 def test_a_query_file_is_read_like_the_build_file(read, save):

@@ -101,6 +101,10 @@ def _csv_column(column: Any) -> Any:
     if pa.types.is_floating(column.type):
         # The shortest form of a float32 is another number when it is read as a float64.
         return column.cast(pa.float64())
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        # Beyond the year 32767, Arrow writes "<value out of range>".
+        ends = (str(end.cast(pa.string())) for end in pc.min_max(column).values())
+        return text_column(column) if any(end.startswith("<") for end in ends) else column
     if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
         return column
     return guard_formulas(text_column(column))

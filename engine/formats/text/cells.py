@@ -12,6 +12,8 @@ from engine.errors import InvalidInputError
 GAPS = frozenset(
     ("", ".", "?", "-", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>", "\\N")
 )
+# The others are also a country, a category or a symbol.
+_SURE_GAPS = GAPS - {"NA", "None", ".", "?", "-"}
 VECTOR = pa.list_(pa.float64())
 
 _DIGITS = r"[+\-−]?(?:[0-9]+(?:{0}[0-9]*)?|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?|[+-]?(?i:inf|infinity|nan)"
@@ -25,7 +27,9 @@ _NUMERAL = re.compile(
 _LIST = re.compile(r"\[\s*(?:[+-]?\.?[0-9]|nan|null)[-+.,\s0-9eEnaulif]*\]|[-+.0-9eE]+(?:, ?[-+.0-9eE]+)+")
 
 # An attribute is a number only if nothing is lost: 007, +49, 12E3 and twenty digits are codes.
-_FRACTION = r"^-?((0|[1-9][0-9]{{0,14}})|(0|[1-9][0-9]*)?{0}[0-9]+([eE][+-]?[0-9]+)?|[0-9][eE][+-][0-9]+)$"
+_FRACTION = (
+    r"^-?(0|[1-9][0-9]{{0,14}}|(0|[1-9][0-9]*)?{0}[0-9]+([eE][+-]?[0-9]+)?|[0-9][eE][+-][0-9]+|[iI]nf)$"
+)
 
 # What a spreadsheet would run, after blanks and control characters that it may drop.
 # Apostrophes in front count too, so that adding one can be undone.
@@ -117,7 +121,7 @@ def contents(column: pa.Array, decimal: str) -> set[str]:
     cells = column.drop_null().unique()
     values = _without_gaps(cells).drop_null()
     if not len(values):
-        return {"gap"} if len(cells) else set()
+        return set() if _SURE_GAPS.issuperset(cells.to_pylist()) else {"gap"}
     if _plain_integers(values) is not None:
         # A float holds any integer of up to 15 digits.
         return {"integer" if pc.max(pc.utf8_length(values)).as_py() <= 15 else "long integer"}

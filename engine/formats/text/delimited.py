@@ -110,10 +110,12 @@ class Delimited(Sniffed):
                 self.note("skipped comments among the rows")
             elif len(found) != width:
                 if "".join(found[width if len(found) >= required else 0 :]).strip():
+                    option = "decimal=',' (--decimal)" if cells.NUMBER.fullmatch(text) and "," in text else ""
                     raise self.refusal(
                         block.lines[record],
                         f"has {len(found)} value(s) instead of {required}: {text[:60]!r}. Correct or remove "
-                        f"the line, or set separator= (--separator).{f' {_QUOTE_ADVICE}.' * syntax.quoted}",
+                        f"the line, or set {option or 'separator= (--separator)'}."
+                        f"{f' {_QUOTE_ADVICE}.' * syntax.quoted}",
                     )
                 texts[record] = syntax.separator.join((found + [""] * width)[:width])
         return block.rewritten(texts).only(kept)

@@ -50,6 +50,10 @@ def find_header(
         return None, top
     if not header and is_comment(rows[found].text):
         table.note(f"took the comment on line {rows[found].line} for column names")
+    elif not header and _may_be_a_spoiled_row(sample, rows[found]) and not {*known} & {*rows[found].cells}:
+        table.note(
+            f"took line {rows[found].line} ({rows[found].text[:40]!r}) for column names, not for a row"
+        )
     row = sample.uncommented(rows[found])
     return row._replace(cells=[""] * _lacks_first_name(sample, row) + row.cells), found + 1
 
@@ -82,6 +86,12 @@ def _may_be_a_row(sample: Sample, row: Row, above_header: bool) -> bool:
         return numbers >= needed > 0 and 2 * numbers > len(words)
     beside_text = needed < sample.filled and any(map(is_numeric, row.cells))
     return numbers >= needed > 0 or 2 * numbers > len(words) or beside_text
+
+
+def _may_be_a_spoiled_row(sample: Sample, row: Row) -> bool:
+    """Whether names over numbers look like values: a mark of a gap, or a fraction as in <0.1 or 1.5x."""
+    names = filter(None, sample.numbers(row))
+    return any(name in GAPS or re.match(r"\W?[0-9]*[.,][0-9]", name) for name in names)
 
 
 def _is_worded(sample: Sample, row: Row) -> bool:

@@ -1,6 +1,7 @@
 """Reads JSON Lines: an object on each line, whose fields are the columns."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
@@ -11,6 +12,9 @@ from engine.errors import InvalidInputError
 from engine.formats.pieces import Wanted
 from engine.formats.text.lines import Records, TextTable
 from engine.formats.values import EXACT_INTEGERS
+
+# Python's json module writes NaN, which not every version of Arrow reads.
+_TEXT_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+")|NaN')
 
 
 class JsonLines(TextTable):
@@ -54,9 +58,10 @@ class JsonLines(TextTable):
 
     def _parse(self, block: Records, schema: pa.Schema | None) -> pa.Table:
         # As one piece, so that the row in Arrow's message counts from the block's start.
-        read = pa.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1)
+        data = _TEXT_OR_NAN.sub(lambda m: m[1] or b"null", block.data) if b"NaN" in block.data else block.data
+        read = pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
         try:
-            return pa.json.read_json(pa.py_buffer(block.data), read, pa.json.ParseOptions(schema))
+            return pa.json.read_json(pa.py_buffer(data), read, pa.json.ParseOptions(schema))
         except pa.ArrowInvalid as error:
             cause, _, row = str(error).removeprefix("JSON parse error: ").partition(" in row ")
             line = block.lines.take(int(row) if row.isdigit() else 0, mode="clip")

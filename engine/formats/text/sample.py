@@ -19,8 +19,8 @@ _SEPARATORS = ("\t", ";", "|", ",", BLANKS)
 # The longer the rows, the fewer are needed for a sample.
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CHARACTERS = 12, 200, 1 << 15
 _HEAD_BYTES = 1 << 18
-# A blank counts only before a fraction, since "room 12" is an ordinary label.
-_SWALLOWED = re.compile(rf"[^,;|\t]+([,;|\t]| (?=-?[0-9]*\.[0-9])) *(?:{NUMBER.pattern})")
+# A blank or colon counts only before a fraction, since "room 12" and "chr1:12" are ordinary labels.
+_SWALLOWED = re.compile(rf"[^,;|\t]+([,;|\t]|(?: |(?<![0-9]):)(?=-?[0-9]*\.[0-9])) *(?:{NUMBER.pattern})")
 
 
 class Row(NamedTuple):
@@ -164,7 +164,7 @@ def take_sample(
             f"({best.usual[0].text[:40]!r}) may be one number or several. Set decimal=',' (--decimal) "
             f"or separator={best.separator!r} (--separator), or remove the thousands separators.",
         )
-    others = [] if separator or not rivals else [best.swallowed_separator()]
+    others = [] if separator else [best.swallowed_separator()]
     for rival in rivals:
         *shape, text_cells, _ = best.objections
         *other_shape, _, yields = rival.objections
