@@ -1,6 +1,7 @@
-# Each target sets up what it needs in .venv, from a bare clone with Python 3.11 or later.
+# Each target sets up what it needs in .venv, from a bare clone with Python 3.14 or later.
 
-PYTHON ?= python3
+# The tests need h5py, which has no build for Python 3.15 yet.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -32,7 +33,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy --strict
 
 $(VENV)/.created:
-	@$(PYTHON) -c "import sys; sys.exit('nearpage needs Python 3.11 or later: try make PYTHON=python3.11' if sys.version_info < (3, 11) else 0)"
+	@$(PYTHON) -c "import sys; sys.exit('nearpage needs Python 3.14 or later: try make PYTHON=python3.14' if sys.version_info < (3, 14) else 0)"
 	$(PYTHON) -m venv $(VENV)
 	@touch $@
 
