@@ -102,6 +102,10 @@ class Querier:
             request = self._less_other_pages(request, reads.pages)
         return self._remember(key, Plan(request, searched, self.io, self._workspaces, reads))
 
+    def plan_over(self, request: Request, searched: list[Searched]) -> Plan:
+        """For masks of the caller's own, one for each part."""
+        return Plan(request, searched, self.io, self._workspaces)
+
     def _remember(self, key: Any, plan: Plan) -> Plan:
         if key is not None:
             if len(self._plans) >= _PLANS_KEPT:

@@ -16,7 +16,7 @@ from engine.search.admission import Filter
 from engine.search.allowance import PAGES_PER_HIT
 from engine.search.finding.strategies import AUTO, BEST_FIRST, LIKELIEST_FIRST, MDS
 from engine.search.reach import MOST_UPPER_BOUNDS
-from engine.search.task import BY_TREE, MEASURED, NEAREST, NO_PAGE_LIMIT, SCREENED, WITHIN, Task
+from engine.search.task import ANY, BY_TREE, MEASURED, NEAREST, NO_PAGE_LIMIT, SCREENED, WITHIN, Task
 from engine.segment import Segment
 from engine.segment.layout import NO_ROOT
 from engine.sketch.model import GRID, PRINCIPAL
@@ -34,6 +34,7 @@ class Searched(NamedTuple):
     mask: np.ndarray | None
     rows: int
     groups: np.ndarray | None = None
+    stretches: np.ndarray | None = None
 
 
 class Step:
@@ -112,11 +113,13 @@ def steps_for(
     is_plain = request.goal == NEAREST and not request.has_budget and request.takes_any_row
     steps: list[Step] = []
     spent = shared_words = 0
-    for number, ((segment, mask, rows, groups), limit) in enumerate(ordered):
+    for number, ((segment, mask, rows, groups, stretches), limit) in enumerate(ordered):
         route, least_screened, sketch = BY_TREE, NEVER, segment.header.shape.sketch
         # Listed rows are read in file order, which is only right if the budget covers them all.
         if segment.header.root == NO_ROOT or (mask is not None and rows < (limit - spent) // PAGES_PER_HIT):
-            route, least_screened = routes_for(segment, rows, k, may_share)
+            # A screen compares every pair, however soon a query has enough.
+            may_screen = may_share and (request.goal != ANY or segment.header.root == NO_ROOT)
+            route, least_screened = routes_for(segment, rows, k, may_screen)
         eps = 0.0 if route == MEASURED else request.eps
         keeps_upper_bounds = is_plain and not eps and k <= MOST_UPPER_BOUNDS
         # A later segment inherits its reach from the first, which is the largest.
@@ -124,7 +127,7 @@ def steps_for(
         task = Task(
             segment=segment.view,
             goal=request.goal,
-            k=k if request.goal == NEAREST else 1,
+            k=k if request.goal in (NEAREST, ANY) else 1,
             limit=request.limit,
             eps=eps,
             after_distance=request.after[0],
@@ -145,6 +148,8 @@ def steps_for(
         )
         if groups is not None:
             task.assign(groups=groups)
+        if stretches is not None:
+            task.assign(stretches=stretches)
         if request.has_budget:
             task.defers, task.pages_to_a_run = sketch == PRINCIPAL, _pages_to_a_run(segment)
         if segment.pages.is_cached and not any(step.task.ticks for step in steps):

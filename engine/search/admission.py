@@ -1,7 +1,7 @@
 """Which positions a query may return: those that the filter allows, inside its window."""
 
 from engine.kernels.compiler import inline
-from engine.kernels.scalars import count_ones, low_ones
+from engine.kernels.scalars import count_ones, greater, lesser, low_ones
 from engine.kernels.spans import Ints, Longs
 from engine.kernels.structs import Struct
 
@@ -20,6 +20,10 @@ class Window(Struct):
 
     start: int
     end: int
+    component: int
+    stretches: Ints
+    """If not empty, it wants no row of its own component. For each position, two words: the component of the
+    first allowed row from there on, and where the first allowed row of another component follows."""
 
 
 @inline
@@ -47,10 +51,18 @@ def allowed_between(rows: Filter, start: int, end: int) -> int:
 
 
 @inline
+def first_wanted(window: Window, start: int) -> int:
+    """From `start` up to here, any allowed row is outside the window or of the query's own component."""
+    if 0 <= 2 * start < len(window.stretches) and window.stretches[2 * start] == window.component:
+        return window.stretches[2 * start + 1]
+    return greater(start, window.start)
+
+
+@inline
 def window_bits(window: Window, start: int) -> int:
-    return low_ones(window.end - start) & ~low_ones(window.start - start)
+    return low_ones(window.end - start) & ~low_ones(first_wanted(window, start) - start)
 
 
 @inline
 def overlaps(window: Window, start: int, end: int) -> bool:
-    return (start < window.end) & (end > window.start)
+    return first_wanted(window, start) < lesser(end, window.end)

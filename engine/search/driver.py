@@ -26,6 +26,7 @@ from engine.search.probe import write_probe
 from engine.search.query import Query, tighten
 from engine.search.reach import reset_reach, set_certain
 from engine.search.task import (
+    ANY,
     BY_TREE,
     COUNT,
     COUNTERS,
@@ -111,6 +112,9 @@ def _begin(task: Task, call: Call, query: Query) -> None:
         query.limit = farthest(query.nearest, task.k)
     query.candidate_count = query.nearest.is_heap = 0
     query.nearest.left_out = call.left_out[query.number] if len(call.left_out) else -1
+    query.window.component, query.window.stretches = query.nearest.left_out, task.stretches
+    if task.goal == ANY and counters[HITS] == task.k:
+        query.window.end = 0
     if len(task.groups):
         room = ROOM_PER_GROUP * task.k
         query.nearest.groups = subspan(call.groups, query.number * room, room)

@@ -13,13 +13,13 @@ from engine.pager.ahead import CACHE_LINE
 from engine.pager.counter import LEAF_ROWS, Tally, has_page
 from engine.pager.reading import read_page, reread_page
 from engine.pager.state import Cursor
-from engine.search.admission import allowed_between, allowed_bits, window_bits
+from engine.search.admission import allowed_between, allowed_bits, overlaps, window_bits
 from engine.search.allowance import can_afford
 from engine.search.grouping import farthest_place, keep_if_best
 from engine.search.hits import Found, add_found, farthest, replace_farthest
 from engine.search.query import Query, tighten
 from engine.search.reach import keep_within_reach
-from engine.search.task import CANDIDATES, COUNT, DISTANCES, HITS, NEAREST, SCREENED, Task
+from engine.search.task import ANY, CANDIDATES, COUNT, DISTANCES, HITS, NEAREST, SCREENED, Task
 from engine.search.watch import Watch, note_work
 from engine.segment.pages import ID_BYTES, expect_row, leaf_page
 
@@ -147,6 +147,10 @@ def _offer(task: Task, measurer: Measurer, query: Query, position: int, gap: flo
     if task.goal == COUNT:
         counters[HITS] = hits + 1
         return True
+    if task.goal == ANY:
+        query.nearest.ids[hits], counters[HITS] = task.stretches[2 * position], hits + 1
+        query.window.end *= hits + 1 < task.k  # with enough, it wants no more
+        return True
     if gap < task.after_distance:
         return True
     if not _holds(ids, query, position) and not _open_ids(task, ids, query, position):
@@ -169,6 +173,8 @@ def _offer(task: Task, measurer: Measurer, query: Query, position: int, gap: flo
 
 @inline
 def _measure(task: Task, measurer: Measurer, query: Query, position: int, rows_end: int) -> None:
+    if task.goal == ANY and not overlaps(query.window, position, position + 1):
+        return
     gap = _distance_to(task, measurer, query, position, rows_end)
     if gap <= query.limit:
         _offer(task, measurer, query, position, gap)
@@ -194,11 +200,20 @@ def measure_leaf(task: Task, measurer: Measurer, query: Query, start: int, end: 
 def measure_copies(task: Task, measurer: Measurer, query: Query, start: int, end: int, rows_end: int) -> None:
     """Copies of one row, in order of id: one distance, and then only as many ids as are kept."""
     start, end = greater(start, query.window.start), lesser(end, query.window.end)
+    if start >= end:
+        return
     gap = _distance_to(task, measurer, query, start, rows_end)
     if not gap <= query.limit or gap < task.after_distance:
         return
     if task.goal == COUNT:
         query.tally.counters[HITS] += allowed_between(task.filter, start, end)
+        return
+    if task.goal == ANY:  # one hit for each stretch of a component
+        while start < lesser(end, query.window.end):
+            stop = lesser(task.stretches[2 * start + 1], end)
+            if overlaps(query.window, start, stop) and allowed_between(task.filter, start, stop):
+                _offer(task, measurer, query, start, gap)
+            start = stop
         return
     for first in range(start, end, 64):
         note_work(measurer.watch, task.segment.file, _WORK_PER_DISTANCE)

@@ -6,7 +6,8 @@ from engine.pager.counter import IO_COUNTERS
 from engine.search.admission import Filter
 from engine.segment.pages import SegmentView
 
-NEAREST, WITHIN, COUNT = range(3)
+NEAREST, WITHIN, COUNT, ANY = range(4)
+"""ANY wants any k rows within the limit that are not of the query's component, and names their components."""
 
 # The routes to a segment's rows: down its tree, or straight to the listed rows, alone or together.
 BY_TREE, MEASURED, SCREENED = range(3)
@@ -38,6 +39,8 @@ class Task(Struct):
     filter: Filter
     groups: Ints
     """If not empty, each position's group. Only a group's best row is a hit, so k rows promise nothing."""
+    stretches: Ints
+    """For ANY: `Window.stretches`."""
     # How it is found.
     route: int
     strategy: int

@@ -29,7 +29,7 @@ from engine.search.finding.strategies import (
 from engine.search.finding.survivors import refine_survivors
 from engine.search.measuring import measure_candidates
 from engine.search.query import Query
-from engine.search.task import NEAREST, NO_PAGE_LIMIT, Task
+from engine.search.task import ANY, NEAREST, NO_PAGE_LIMIT, Task
 from engine.segment.pages import announce_entry, check_entry, read_node, refuse_node
 from engine.sketch.model import NO_SKETCH
 from engine.sketch.space import UNBOUNDED
@@ -113,7 +113,9 @@ def _is_time_to_measure(task: Task, query: Query, runs: int) -> bool:
     is_due &= len(query.reach.upper_bounds) == 0
     is_due |= (query.reach.length == UNBOUNDED) & (query.candidate_count >= task.k)
     is_last_chance = (task.page_limit < NO_PAGE_LIMIT) & (query.allowance.reserve <= PAGES_PER_HIT)
-    return (query.candidate_count > 0) & (is_due & (task.goal == NEAREST) | is_last_chance)
+    return (query.candidate_count > 0) & (
+        is_due & (task.goal == NEAREST) | (task.goal == ANY) | is_last_chance
+    )
 
 
 @kernel

@@ -18,7 +18,7 @@ from engine.search.finding.runs import Scanner, has_tiles, scan_run
 from engine.search.finding.seeds import Seeds, seeded_slots
 from engine.search.finding.survivors import refine_survivors
 from engine.search.query import Queries
-from engine.search.task import Task
+from engine.search.task import ANY, Task
 from engine.segment.pages import announce_entry, check_entry, node_pages, read_node, refuse_node
 from engine.trees.nodes import END, LINK, MAX_HEIGHT, START, entry_of
 
@@ -58,7 +58,7 @@ def _open(
         count_pages(query.tally, NODE_PAGES, first_page, last_page)
         mask = at_most(bounds_for(task, node, query), splat(query.reach.length))
         mask &= ~seeded_slots(seeds, members[index], number)
-        if query.window.end - query.window.start < segment.positions:
+        if query.window.end - query.window.start < segment.positions or task.goal == ANY:
             for slot in range(LANES):
                 entry = entry_of(node, slot)
                 mask &= ~((not overlaps(query.window, entry[START], entry[END])) << slot)
