@@ -193,7 +193,8 @@ class Index:
         rows, limits = self._rows_and_limits(querier, queries, radius)
         request = Request(WITHIN, strategy=one_of(strategy, "strategy", STRATEGIES))
         plan = querier.plan(request, where, allow, params=params)
-        return querier.with_columns(RadiusResult(*within(plan, rows, limits, threads), querier.origin))
+        distances, ids, _, counters = within(plan, rows, limits, threads)
+        return querier.with_columns(RadiusResult(distances, ids, counters, querier.origin))
 
     def count_radius(
         self,

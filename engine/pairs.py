@@ -53,7 +53,7 @@ def _pairs(
             at = slice(start, start + batch)
             count = len(ids[at])
             try:
-                distances, others, counters = within(
+                distances, others, _, counters = within(
                     plan,
                     vectors[at],
                     np.full(count, radius),
@@ -78,7 +78,7 @@ def _many_pairs(plan: Plan, row: np.ndarray, own: np.ndarray, radius: float, fir
     """Those of one row that has too many for a batch, from the position `first` on, a window at a time."""
     step = max(_PAIRS_AT_ONCE // len(plan.segments), 1)
     for start in range(first, max(segment.positions for segment in plan.segments), step):
-        distances, others, _ = within(plan, row, np.full(1, radius), 1, np.array([[start, start + step]]))
+        distances, others, _, _ = within(plan, row, np.full(1, radius), 1, np.array([[start, start + step]]))
         if len(others):
             yield own.repeat(len(others)), others, distances
 

@@ -19,6 +19,9 @@ METRICS = (
     "hamming",
 )
 
+PLACES_PER_PART = 1 << 32
+"""A row's *place* is its position, plus this many for each part before its own in the snapshot."""
+
 MAX_DIMENSIONS = 65_536
 # Sums of squares of such values stay finite in float64, in any number of dimensions allowed.
 MAX_MAGNITUDE = 1e150

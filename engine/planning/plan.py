@@ -17,7 +17,7 @@ from engine.planning.routes import NEVER, is_descended
 from engine.planning.tasks import Searched, steps_for
 from engine.planning.workspace import MOST_MEMBERS, Workspaces, candidate_room
 from engine.search.driver import Call, search_segment
-from engine.search.grouping import NO_PLACE, ROOM_PER_GROUP
+from engine.search.grouping import NO_SEAT, ROOM_PER_GROUP
 from engine.search.task import COUNTERS, WITHIN, Task
 from engine.search.watch import StoppedError, raise_signalled
 from engine.segment.layout import NO_ROOT
@@ -127,7 +127,7 @@ class Plan:
                 segment.pages.notice_losses()
         query_type = QUERY_TYPES[queries.dtype]
         if self.request.groups:
-            room = np.full((len(counters), ROOM_PER_GROUP * tasks[0].k), NO_PLACE, np.int32)
+            room = np.full((len(counters), ROOM_PER_GROUP * tasks[0].k), NO_SEAT, np.int32)
             call = Call.from_buffer_copy(call)
             call.assign(groups=room)
         try:
@@ -160,13 +160,20 @@ class Plan:
         return counters
 
     def nearest(
-        self, queries: np.ndarray, threads: int | None, left_out: np.ndarray = NOTHING
+        self,
+        queries: np.ndarray,
+        threads: int | None,
+        left_out: np.ndarray = NOTHING,
+        with_places: bool = False,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Distances, ids and counters, a row per query. `left_out` is for a request that `leaves_out`."""
+        """Distances, ids and counters, a row per query. `left_out` is for a request that `leaves_out`.
+
+        `with_places`, each row of ids is twice as long, and goes on with the hits' places.
+        """
         count, k = len(queries) if queries.ndim == 2 else 1, self.request.k
         if count * k > MOST_HITS:
             raise too_large(count * k)
-        distances, ids = np.empty((count, k)), np.empty((count, k), np.int64)
+        distances, ids = np.empty((count, k)), np.empty((count, k << with_places), np.int64)
         if not self.tasks or not count:
             distances[:], ids[:] = math.inf, -1
             return distances, ids, self.unsearched(count)

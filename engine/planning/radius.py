@@ -26,16 +26,22 @@ class _Gathering:
     """One call. It sizes each chunk's room by the chunks before, and refuses before memory runs out."""
 
     def __init__(
-        self, plan: Plan, queries: np.ndarray, limits: np.ndarray, windows: np.ndarray, most_hits: int
+        self,
+        plan: Plan,
+        queries: np.ndarray,
+        limits: np.ndarray,
+        windows: np.ndarray,
+        most_hits: int,
+        with_places: bool,
     ) -> None:
         self._plan, self._queries, self._limits, self._windows = plan, queries, limits, windows
         self._most_hits, self._answered, self._hits = most_hits, 0, 0
         self._least_room = self._room_per_query = (
             _COSTLY_HITS_FIRST_TRY if plan.is_costly else _HITS_FIRST_TRY
         )
-        self._is_estimated = False
+        self._is_estimated, self._with_places = False, with_places
         self._lock = threading.Lock()
-        self.pieces: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self.pieces: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
     def search(self, batch: Batch, at: slice) -> None:
         counters, call = batch.counters[at], batch.call(limits=self._limits[at], windows=self._windows[at])
@@ -44,7 +50,7 @@ class _Gathering:
         while not misses or room:
             room = min(max(room, len(counters) * self._room_per_query, _LEAST_ROOM), self._most_hits)
             most = self._most_hits if self._is_estimated else min(self._most_hits, _HITS_BEFORE_ESTIMATING)
-            call.assign(found=_found(room, most))
+            call.assign(found=_found(room, most, self._with_places))
             counters[:, CACHE_MISSES] = 0  # a try that is given up leaves some as they were
             try:
                 batch.run(at, call)
@@ -58,7 +64,8 @@ class _Gathering:
             counters[:, CACHE_MISSES] = np.minimum(sum(misses), counters[:, : OTHER_PAGES + 1].sum(axis=1))
         hits = call.found.count
         self._add(len(counters), hits)
-        piece = self.pieces[at.start] = np.empty(hits), np.empty(hits, np.int64)
+        places = np.empty(hits * self._with_places, np.int64)
+        piece = self.pieces[at.start] = np.empty(hits), np.empty(hits, np.int64), places
         starts = counters[:, HITS].cumsum() - counters[:, HITS]
         group_found(call.found, starts, *piece, np.empty(SORTING_ROOM))
 
@@ -95,9 +102,13 @@ class _Gathering:
             self._room_per_query, self._is_estimated = max(self._room_per_query, int(2 * hits.mean())), True
 
 
-def _found(room: int, most: int) -> Found:
+def _found(room: int, most: int, with_places: bool) -> Found:
     return Found(
-        distances=np.empty(room), ids=np.empty(room, np.int64), queries=np.empty(room, np.int32), most=most
+        distances=np.empty(room),
+        ids=np.empty(room, np.int64),
+        places=np.empty(room * with_places, np.int64),
+        queries=np.empty(room, np.int32),
+        most=most,
     )
 
 
@@ -108,14 +119,17 @@ def within(
     threads: int | None,
     windows: np.ndarray = NOTHING,
     most_hits: int | None = None,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every query's distances and ids, one after another, and the counters."""
+    with_places: bool = False,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Every query's distances, ids and any places, one after another, and the counters."""
     if not plan.tasks or not len(queries):
-        return np.empty(0), np.empty(0, np.int64), plan.unsearched(len(queries))
+        return np.empty(0), np.empty(0, np.int64), np.empty(0, np.int64), plan.unsearched(len(queries))
     batch = Batch(plan, queries, threads)
-    gathering = _Gathering(plan, queries, limits, windows, most_hits or planning.MOST_HITS)
+    gathering = _Gathering(plan, queries, limits, windows, most_hits or planning.MOST_HITS, with_places)
     counters = batch.each(lambda at: gathering.search(batch, at))
     if len(gathering.pieces) == 1:
         return *gathering.pieces[0], counters
-    distances, ids = zip(*(gathering.pieces[start] for start in sorted(gathering.pieces)), strict=True)
-    return np.concatenate(distances), np.concatenate(ids), counters
+    distances, ids, places = zip(
+        *(gathering.pieces[start] for start in sorted(gathering.pieces)), strict=True
+    )
+    return np.concatenate(distances), np.concatenate(ids), np.concatenate(places), counters

@@ -19,6 +19,7 @@ from engine.search.reach import MOST_UPPER_BOUNDS
 from engine.search.task import ANY, BY_TREE, MEASURED, NEAREST, NO_PAGE_LIMIT, SCREENED, WITHIN, Task
 from engine.segment import Segment
 from engine.segment.layout import NO_ROOT
+from engine.settings import PLACES_PER_PART
 from engine.sketch.model import GRID, PRINCIPAL
 
 # A limit that no index reaches, and that still counts as one.
@@ -142,6 +143,7 @@ def steps_for(
             is_first=number == 0,
             is_last=number == len(ordered) - 1,
             filter_pages=filter_pages,
+            first_place=PLACES_PER_PART * [part.segment for part in parts].index(segment),
             first_shared_word=shared_words,
             # A radius search may have to be run twice.
             totals=totals[:0] if request.goal == WITHIN else totals,

@@ -216,7 +216,9 @@ def search_segment(
         )
     _start_call(search, call)
     count = quotient(len(counters), COUNTERS)
-    row_bytes, width = quotient(len(rows), count), quotient(len(ids), count)
+    row_bytes, width = quotient(len(rows), count), quotient(len(distances), count)
+    # A query's row of `ids` may go on with room for its hits' places.
+    stride = quotient(len(ids), count)
     number = 0
     while number < count:
         # A query that is done leaves its place to the next; the others wait to go on together.
@@ -225,7 +227,8 @@ def search_segment(
             query = queries[waiting]
             query.number, query.tally.counters = number, subspan(counters, number * COUNTERS, COUNTERS)
             query.nearest.distances = subspan(distances, number * width, width)
-            query.nearest.ids = subspan(ids, number * width, width)
+            query.nearest.ids = subspan(ids, number * stride, width)
+            query.nearest.places = subspan(ids, number * stride + width, stride - width)
             _load_values(task, query, subspan(rows, number * row_bytes, row_bytes), row_type)
             _begin(task, call, query)
             if task.ticks and not waiting:

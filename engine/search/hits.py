@@ -3,7 +3,7 @@
 import math
 
 from engine.kernels.compiler import EntryPoint, inline
-from engine.kernels.heaps import heapify_hits, precedes, sink_hit, sort_hits
+from engine.kernels.heaps import heapify_hits, place_at, precedes, set_hit, sink_hit, sort_hits
 from engine.kernels.scalars import greater
 from engine.kernels.spans import Doubles, Ints, Longs, subspan
 from engine.kernels.structs import Struct
@@ -14,6 +14,8 @@ class Nearest(Struct):
 
     distances: Doubles
     ids: Longs
+    places: Longs
+    """Empty unless they are wanted."""
     is_heap: int
     """They are made a max-heap when one first has to be replaced."""
     groups: Ints
@@ -31,22 +33,27 @@ def farthest(nearest: Nearest, k: int) -> float:
 
 
 @inline
-def replace_farthest(nearest: Nearest, k: int, distance: float, row_id: int) -> bool:
+def keep(nearest: Nearest, at: int, distance: float, row_id: int, place: int) -> None:
+    set_hit(nearest.distances, nearest.ids, nearest.places, at, distance, row_id, place)
+
+
+@inline
+def replace_farthest(nearest: Nearest, k: int, distance: float, row_id: int, place: int) -> bool:
     """False if this row comes after all k. Otherwise the farthest hit is now the first."""
     if not nearest.is_heap:
-        heapify_hits(nearest.distances, nearest.ids, k)
+        heapify_hits(nearest.distances, nearest.ids, nearest.places, k)
         nearest.is_heap = 1
     if not precedes(distance, row_id, nearest.distances[0], nearest.ids[0]):
         return False
-    sink_hit(nearest.distances, nearest.ids, k, 0, distance, row_id)
+    sink_hit(nearest.distances, nearest.ids, nearest.places, k, 0, distance, row_id, place)
     return True
 
 
 @inline
 def put_in_order(nearest: Nearest, count: int, scratch: Doubles) -> None:
-    sort_hits(nearest.distances, nearest.ids, count, scratch)
+    sort_hits(nearest.distances, nearest.ids, nearest.places, count, scratch)
     for rank in range(count, len(nearest.ids)):
-        nearest.distances[rank], nearest.ids[rank] = math.inf, -1
+        keep(nearest, rank, math.inf, -1, -1)
 
 
 class TooManyHitsError(Exception):
@@ -58,6 +65,7 @@ class Found(Struct):
 
     distances: Doubles
     ids: Longs
+    places: Longs
     queries: Ints
     count: int
     """It goes on past the room, so that the caller can make enough."""
@@ -65,24 +73,29 @@ class Found(Struct):
 
 
 @inline
-def add_found(found: Found, query: int, distance: float, row_id: int) -> None:
+def add_found(found: Found, query: int, distance: float, row_id: int, place: int) -> None:
     at = found.count
     if at < len(found.ids):
-        found.distances[at], found.ids[at], found.queries[at] = distance, row_id, query
+        set_hit(found.distances, found.ids, found.places, at, distance, row_id, place)
+        found.queries[at] = query
     elif at >= found.most:
         raise TooManyHitsError
     found.count = at + 1
 
 
 @EntryPoint
-def group_found(found: Found, ends: Longs, distances: Doubles, ids: Longs, scratch: Doubles) -> None:
+def group_found(
+    found: Found, ends: Longs, distances: Doubles, ids: Longs, places: Longs, scratch: Doubles
+) -> None:
     """Sort them by query, then by (distance, id). `ends` arrives holding starts."""
     for index in range(found.count):
         at = ends[found.queries[index]]
-        distances[at], ids[at] = found.distances[index], found.ids[index]
+        place = place_at(found.places, index)
+        set_hit(distances, ids, places, at, found.distances[index], found.ids[index], place)
         ends[found.queries[index]] = at + 1
     start = 0
     for number in range(len(ends)):
         count = ends[number] - start
-        sort_hits(subspan(distances, start, count), subspan(ids, start, count), count, scratch)
+        own_places = subspan(places, start, count) if len(places) else places
+        sort_hits(subspan(distances, start, count), subspan(ids, start, count), own_places, count, scratch)
         start = ends[number]

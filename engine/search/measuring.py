@@ -15,8 +15,8 @@ from engine.pager.reading import read_page, reread_page
 from engine.pager.state import Cursor
 from engine.search.admission import allowed_between, allowed_bits, overlaps, window_bits
 from engine.search.allowance import can_afford
-from engine.search.grouping import farthest_place, keep_if_best
-from engine.search.hits import Found, add_found, farthest, replace_farthest
+from engine.search.grouping import farthest_seat, keep_if_best
+from engine.search.hits import Found, add_found, farthest, keep, replace_farthest
 from engine.search.query import Query, tighten
 from engine.search.reach import keep_within_reach
 from engine.search.task import ANY, CANDIDATES, COUNT, DISTANCES, HITS, NEAREST, SCREENED, Task
@@ -117,8 +117,8 @@ def _note_distances(task: Task, measurer: Measurer, count: int) -> None:
 
 
 @kernel
-def _displace(task: Task, query: Query, gap: float, row_id: int) -> bool:
-    if not replace_farthest(query.nearest, task.k, gap, row_id):
+def _displace(task: Task, query: Query, gap: float, row_id: int, place: int) -> bool:
+    if not replace_farthest(query.nearest, task.k, gap, row_id, place):
         return False
     query.limit = query.nearest.distances[0]
     tighten(task, query)
@@ -126,15 +126,15 @@ def _displace(task: Task, query: Query, gap: float, row_id: int) -> bool:
 
 
 @kernel
-def _offer_to_group(task: Task, query: Query, group: int, gap: float, row_id: int) -> bool:
+def _offer_to_group(task: Task, query: Query, group: int, gap: float, row_id: int, place: int) -> bool:
     nearest, counters = query.nearest, query.tally.counters
     if counters[HITS] == task.k:
-        last = farthest_place(nearest, task.k)
+        last = farthest_seat(nearest, task.k)
         if not precedes(gap, row_id, nearest.distances[last], nearest.ids[last]):
             return False
-    counters[HITS] = keep_if_best(nearest, task.k, counters[HITS], group, gap, row_id)
+    counters[HITS] = keep_if_best(nearest, task.k, counters[HITS], group, gap, row_id, place)
     if counters[HITS] == task.k:
-        query.limit = nearest.distances[farthest_place(nearest, task.k)]
+        query.limit = nearest.distances[farthest_seat(nearest, task.k)]
         tighten(task, query)
     return True
 
@@ -155,16 +155,17 @@ def _offer(task: Task, measurer: Measurer, query: Query, position: int, gap: flo
         return True
     if not _holds(ids, query, position) and not _open_ids(task, ids, query, position):
         return False
-    row_id = as_longs(ids.content)[position - ids.start]
+    row_id, place = as_longs(ids.content)[position - ids.start], task.first_place + position
     if task.goal != NEAREST:
-        add_found(measurer.found, query.number, gap, row_id)
+        add_found(measurer.found, query.number, gap, row_id, place)
         counters[HITS] = hits + 1
     elif precedes(task.after_distance, task.after_id, gap, row_id) & (row_id != query.nearest.left_out):
         if len(task.groups):
-            return _offer_to_group(task, query, task.groups[position], gap, row_id)
+            return _offer_to_group(task, query, task.groups[position], gap, row_id, place)
         if hits == task.k:
-            return _displace(task, query, gap, row_id)
-        query.nearest.distances[hits], query.nearest.ids[hits], counters[HITS] = gap, row_id, hits + 1
+            return _displace(task, query, gap, row_id, place)
+        keep(query.nearest, hits, gap, row_id, place)
+        counters[HITS] = hits + 1
         if hits + 1 == task.k:
             query.limit = farthest(query.nearest, task.k)
             tighten(task, query)

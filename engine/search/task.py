@@ -60,6 +60,8 @@ class Task(Struct):
     ticks: int
     """Whether it is the first whose pages go through a bounded cache, and so advances its clock."""
     filter_pages: int
+    first_place: int
+    """That of the segment's position 0."""
     first_shared_word: int
     """Where this segment's pages start in the bitmap of a call whose queries share their reads."""
     totals: Longs
