@@ -379,10 +379,12 @@ class Index:
         self._latest_querier = None
         return self._store.upsert(source) if replace else self._store.add(source)
 
-    def delete(self, ids: Any = None, *, keys: Any = None, where: str | None = None) -> int:
+    def delete(
+        self, ids: Any = None, *, keys: Any = None, where: str | None = None, params: Params = None
+    ) -> int:
         """Delete rows by id, key or condition, and return how many. Unknown ones are ignored."""
         self._latest_querier = None
-        return self._store.delete(ids, keys, where)
+        return self._store.delete(ids, keys, where, params)
 
     @contextmanager
     def transaction(self) -> Iterator[Self]:

@@ -121,6 +121,7 @@ def test_params_go_wherever_where_does(store):
     assert store.search([0, 0], 3, **condition).counts == [0]
     assert list(lazy[0]) == [(7, 7), (207, 207)]
     assert [each.tolist() for each in joined(lazy[1])] == [[7], [207], [200]]
+    assert store.delete(where="source = $s", params={"s": HOSTILE}) == 2 and len(store) == 295
 
 
 @pytest.mark.parametrize(
@@ -141,6 +142,7 @@ def test_a_bad_parameter_is_named(store, where, params, message):
     for call in (
         lambda **given: store.search([0, 0], **given),
         store.count,
+        lambda where, params: store.delete(None if where else [1], where=where, params=params),
         lambda **given: store.join(1, **given),
     ):
         with pytest.raises(InvalidInputError, match=message):

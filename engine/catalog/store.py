@@ -119,13 +119,13 @@ class Store:
         with self._drafting() as draft:
             return draft.put(source, Mode.UPSERT)
 
-    def delete(self, ids: Any = None, keys: Any = None, where: str | None = None) -> int:
+    def delete(self, ids: Any = None, keys: Any = None, where: str | None = None, params: Any = None) -> int:
         """Delete rows by one of id, key or condition, and return how many there were."""
         if (ids is not None) + (keys is not None) + (where is not None) != 1:
             raise InvalidInputError("delete takes exactly one of ids, keys= and where=.")
         with self._drafting() as draft:
-            if where is not None:
-                return draft.delete_selected(draft.snapshot.select(where))
+            if where is not None or params:
+                return draft.delete_selected(draft.snapshot.select(where, None, params))
             if keys is None:
                 return draft.delete(as_ids(ids))
             keys = as_keys(keys)

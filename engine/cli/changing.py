@@ -182,6 +182,7 @@ def delete(
     key: Annotated[list[str] | None, Option("--key", metavar="KEY", help="One key; repeat for more.")] = None,
     keys_file: Annotated[Path | None, Option(metavar="FILE", help="Text with one key a line.")] = None,
     where: shared.Where = None,
+    param: shared.Params = None,
     timeout: shared.Timeout = 10.0,
 ) -> None:
     """Delete rows by id, by key or by a condition."""
@@ -189,8 +190,9 @@ def delete(
         {"--ids": ids, "--ids-file": ids_file, "--key": key, "--keys-file": keys_file, "--where": where}
     )
     numbered, keys = listed_ids(ids, ids_file), lines_of(keys_file) if keys_file else key
+    params = shared.parameters(param, where)
     with open_index(index, writable=True, timeout=timeout) as opened:
-        deleted = opened.delete(numbered, keys=keys, where=where)
+        deleted = opened.delete(numbered, keys=keys, where=where, params=params)
         absent = len(set(numbered or keys or ())) - deleted
         note = f" ({absent:,} not found)" if absent > 0 else ""
         say(f"Deleted {counted(deleted, 'row')}{note}; {index} has {len(opened):,}")

@@ -141,8 +141,9 @@ class ShardedIndex:
         threads: int | None = None,
     ) -> SearchResult:
         """The k nearest rows of each query. The shards get equal parts of `max_pages`."""
-        options = {"k": k, "max_distance": max_distance, "strategy": strategy, "max_pages": max_pages}
-        options |= {"eps": eps, "where": where, "params": params, "group_by": group_by, "threads": threads}
+        options: dict[str, Any] = {"k": k, "max_distance": max_distance, "max_pages": max_pages, "eps": eps}
+        options |= {"where": where, "params": params, "group_by": group_by}
+        options |= {"strategy": strategy, "threads": threads}
         return self._search(self._version, queries, np.empty(0, np.int64), options, allow)
 
     def search_like(
@@ -162,8 +163,9 @@ class ShardedIndex:
         threads: int | None = None,
     ) -> SearchResult:
         """`search` with stored rows as the queries, by id or key. No row is a hit of its own."""
-        options = {"k": k, "max_distance": max_distance, "strategy": strategy, "max_pages": max_pages}
-        options |= {"eps": eps, "where": where, "params": params, "group_by": group_by, "threads": threads}
+        options: dict[str, Any] = {"k": k, "max_distance": max_distance, "max_pages": max_pages, "eps": eps}
+        options |= {"where": where, "params": params, "group_by": group_by}
+        options |= {"strategy": strategy, "threads": threads}
         version = self._version
         own = listing.named_ids("search_like", ids, keys, partial(self._ids_of, version))
         return self._search(version, self._get(version, own), own, options, allow)

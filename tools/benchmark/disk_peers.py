@@ -50,7 +50,7 @@ def _open_lance(path: Path) -> Search:
     return lambda query: table.search(query).select(["id", "_distance"]).limit(10).to_arrow()["id"].to_numpy()
 
 
-def _sqlite(path: Path) -> Any:
+def open_sqlite(path: Path) -> Any:
     """Through APSW, because Python's own sqlite3 is often built unable to load extensions."""
     connection = optional("apsw").Connection(str(path))
     connection.enable_load_extension(True)
@@ -59,14 +59,14 @@ def _sqlite(path: Path) -> Any:
 
 
 def _write_sqlite(path: Path, rows: np.ndarray) -> None:
-    with closing(_sqlite(path)) as connection, connection:
+    with closing(open_sqlite(path)) as connection, connection:
         connection.execute(f"create virtual table items using vec0(vector float[{rows.shape[1]}])")
         numbered = ((number, row.tobytes()) for number, row in enumerate(rows))
         connection.executemany("insert into items(rowid, vector) values (?, ?)", numbered)
 
 
 def _open_sqlite(path: Path) -> Search:
-    connection, select = _sqlite(path), "select rowid from items where vector match ? and k = 10"
+    connection, select = open_sqlite(path), "select rowid from items where vector match ? and k = 10"
     return lambda query: np.ravel(connection.execute(select, [query.tobytes()]).fetchall())
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tools.benchmark.run import Run
 from tools.benchmark.sections import (
+    application,
     budgets,
     cache,
     changes,
@@ -35,6 +36,7 @@ SECTIONS: dict[str, Callable[[Run], None]] = {
     "queries": queries.kinds,
     "filters": queries.filters,
     "changes": changes.changes,
+    "application": application.application,
     "formats": files.formats,
     "estimators": jobs.estimators,
     "dask": jobs.dask_workers,
