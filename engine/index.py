@@ -14,7 +14,6 @@ import numpy as np
 from engine import listing
 from engine.arguments import one_of, parse_memory, parse_size, switch, whole_number
 from engine.catalog import Snapshot, Store
-from engine.catalog.clusters import clusters_of
 from engine.catalog.groups import Grouper
 from engine.catalog.intake import open_additions
 from engine.errors import ClosedIndexError, InvalidInputError
@@ -332,7 +331,7 @@ class Index:
 
     def clusters(self) -> pa.Table:
         """Every row's `id`, ascending, and its top-level `cluster`, or null if it is in none."""
-        return clusters_of(self._queried())
+        return listing.clusters_of(self._queried())
 
     def evict(self) -> None:
         """Drop the index from the caches, so that the next query reads from the device.

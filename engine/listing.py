@@ -11,10 +11,13 @@ import numpy as np
 from engine.arguments import whole_number
 from engine.arrays import IntArray
 from engine.catalog import Selection, Snapshot, masks
+from engine.catalog.clusters import cluster_ranges, labels_at
+from engine.catalog.part import StoredPart
 from engine.errors import InvalidInputError, ResultTooLargeError
 from engine.formats.labels import as_ids, as_keys
 from engine.results import joined_table
 from engine.segment import Segment
+from engine.segment.clusters import GIVEN
 from engine.system.process import memory_limit
 
 if TYPE_CHECKING:
@@ -112,3 +115,24 @@ def named_ids(call: str, ids: Any, keys: Any, ids_of: Any) -> IntArray:
     if (ids is None) == (keys is None):
         raise InvalidInputError(f"{call} takes exactly one of ids and keys=.")
     return as_ids(ids if keys is None else ids_of(keys))
+
+
+def clusters_of(snapshot: Snapshot) -> pa.Table:
+    """Each segment found its own clusters, so their numbers run on. A user's labels stay as they are."""
+    import pyarrow as pa
+
+    from engine.attributes.buffers import arrow_integers
+
+    none = np.empty(0, np.int64)
+    pieces, numbered = [(none, none, np.empty(0, np.bool_))], 0
+    for part in snapshot.parts:
+        ranges = cluster_ranges(part) if isinstance(part, StoredPart) else none.reshape(0, 3)
+        if snapshot.settings.clustering != GIVEN:
+            ranges = np.column_stack([numbered + np.arange(len(ranges)), ranges[:, 1:]])
+            numbered += len(ranges)
+        pieces += [(ids, *labels_at(ranges, at)) for at, ids in masked_ids(part.segment, part.live)]
+    ids, labels, has_one = map(np.concatenate, zip(*pieces, strict=True))
+    order = ids.argsort()
+    return pa.table(
+        {"id": arrow_integers(ids[order]), "cluster": arrow_integers(labels[order], has_one[order])}
+    )

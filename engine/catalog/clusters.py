@@ -1,23 +1,17 @@
 """Top-level clusters as users see them: labels on their way into an index, through a merge, and out."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from engine.arrays import IntArray
 from engine.catalog.part import Part, StoredPart
-from engine.catalog.snapshot import Snapshot
 from engine.errors import InvalidInputError
 from engine.formats import Chunk, Source
 from engine.segment.clusters import GIVEN, Labels
 from engine.trees.nodes import END, LINK, START, UNUSED, entries_of
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 MOST_LABELS = 65_536
 """Each cluster takes a node and a run, however few its rows."""
@@ -128,25 +122,3 @@ def labels_at(ranges: IntArray, positions: IntArray) -> tuple[IntArray, np.ndarr
         return np.zeros(len(positions), np.int64), np.zeros(len(positions), np.bool_)
     found = ranges[:, 1].searchsorted(positions, "right") - 1
     return ranges[found, 0], (found >= 0) & (positions < ranges[found, 2])
-
-
-def clusters_of(snapshot: Snapshot) -> pa.Table:
-    """Each segment found its own clusters, so their numbers run on. A user's labels stay as they are."""
-    import pyarrow as pa
-
-    from engine.attributes.buffers import arrow_integers
-
-    none = np.empty(0, np.int64)
-    pieces, numbered = [(none, none, np.empty(0, np.bool_))], 0
-    for part in snapshot.parts:
-        ranges = cluster_ranges(part) if isinstance(part, StoredPart) else none.reshape(0, 3)
-        if snapshot.settings.clustering != GIVEN:
-            ranges = np.column_stack([numbered + np.arange(len(ranges)), ranges[:, 1:]])
-            numbered += len(ranges)
-        positions, ids = part.segment.rows_in(part.live)
-        pieces.append((ids, *labels_at(ranges, positions)))
-    ids, labels, has_one = map(np.concatenate, zip(*pieces, strict=True))
-    order = ids.argsort()
-    return pa.table(
-        {"id": arrow_integers(ids[order]), "cluster": arrow_integers(labels[order], has_one[order])}
-    )

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from engine.attributes.buffers import arrow_integers
-from engine.cli.terminal import byte_size, counted, duration
+from engine.cli.terminal import byte_size, counted, duration, scan_share
 from engine.errors import ResultTooLargeError
 from engine.formats import Source
+from engine.info import Info
 from engine.metrics import check_rows
 from engine.pager.report import TotalIO
 from engine.results import RadiusResult, SearchResult
@@ -52,7 +53,12 @@ class Batches:
         self._pages = dict.fromkeys(_PAGE_KINDS, 0)
         self._device_bytes: int | None = None
 
-    def tables(self, source: Source, prepare: Callable[[np.ndarray], None]) -> Iterator[pa.Table]:
+    def tables(
+        self,
+        source: Source,
+        prepare: Callable[[np.ndarray], None],
+        write_reads: Callable[[pa.Table], None] | None,
+    ) -> Iterator[pa.Table]:
         """The hits, with queries numbered as in the input. `prepare` gets the first query, untimed.
 
         Queries that have ids are stored rows, and `search` gets those ids. Their attributes are copied.
@@ -66,6 +72,9 @@ class Batches:
             start = 0
             while True:
                 result = self._next(queries[start:])
+                if write_reads:
+                    numbers = arrow_integers(chunk.row_numbers[start : start + len(result.counts)])
+                    write_reads(result.io.to_arrow().set_column(0, "query", numbers))
                 owners = np.repeat(np.arange(start, start := start + len(result.counts)), result.counts)
                 table = result.to_arrow().set_column(0, "query", arrow_integers(chunk.row_numbers[owners]))
                 yield table if chunk.attributes is None else _with_kept(table, chunk.attributes, owners)
@@ -104,7 +113,7 @@ class Batches:
         for kind in _PAGE_KINDS:
             self._pages[kind] += int(getattr(result.io, f"{kind}_pages").sum())
 
-    def summary(self) -> Iterator[str]:
+    def summary(self, info: Info) -> Iterator[str]:
         proof = f"{self._unproven:,} not proven exact" if self._unproven else "exact"
         queries = counted(self.queries, "query", "queries")
         yield f"{queries}, {counted(self._hits, 'hit')}, {proof}, in {duration(self._seconds)}"
@@ -113,7 +122,8 @@ class Batches:
         kinds = ", ".join(f"{pages / self.queries:,.1f} {kind}" for kind, pages in self._pages.items())
         yield (
             f"Per query: {sum(self._pages.values()) / self.queries:,.1f} pages ({kinds}), "
-            f"{self._percentages / self.queries:.3g}% of rows retrieved"
+            f"{self._percentages / self.queries:.3g}% of rows retrieved, "
+            f"{scan_share(sum(self._pages.values()) / self.queries, info)}"
         )
         device = (
             "" if self._device_bytes is None else f", {byte_size(self._device_bytes)} read from the device"

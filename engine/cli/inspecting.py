@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 import engine
 from engine.cli import options as shared
 from engine.cli.opening import open_index
-from engine.cli.output import destination, is_on_screen
+from engine.cli.output import destination, is_on_screen, require_named_columns, result_writer, write_with_keys
 from engine.cli.terminal import byte_size, counted, print_json, print_table, printable, say
 from engine.errors import CorruptIndexError, NotAnIndexError
 from engine.progress import OnProgress, reporting
@@ -101,10 +101,19 @@ def export(
     salvage: Annotated[
         bool, Option("--salvage", help="Save what can be read of a damaged index, and say what was lost.")
     ] = False,
+    clusters: Annotated[
+        bool, Option("--clusters", help="Write each row's top-level cluster, in place of its values.")
+    ] = False,
 ) -> None:
     """Write every row, with its id, key and attributes."""
     from engine.formats.output import write_rows
 
+    if clusters:
+        shared.refuse_with("--clusters", {"--salvage": salvage})
+        require_named_columns("--clusters", output, format)
+        with open_index(index) as opened, result_writer(output, format) as write:
+            write_with_keys(write, opened, opened.clusters(), key="id")
+        return
     losses: list[str] = []
     try:
         with (

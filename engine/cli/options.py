@@ -81,6 +81,7 @@ Output = Annotated[
 Keep = Annotated[
     str | None, _text("--keep", "COLUMNS", "Copy these columns of the queries to their hits.", _OUTPUT)
 ]
+Stats = Annotated[Path | None, _text("--stats", "FILE", "Also write what each query read.", _OUTPUT)]
 Format = Annotated[str | None, _text("--format", "NAME", "A format, such as jsonl, by name.", _OUTPUT)]
 
 
@@ -99,6 +100,15 @@ def refuse_with(name: str, options: dict[str, Any]) -> None:
     """Refuse options that `name` would leave without effect."""
     if clashing := given(options):
         raise UsageError(f"{name} does not go with {' or '.join(clashing)}.")
+
+
+def refuse_replacing(option: str, target: Path | None, others: dict[str, Path | None]) -> None:
+    """`others` are files that must stay, each under the words that lead up to its name."""
+    for words, other in others.items():
+        if target and other:
+            both_exist = target.exists() and other.exists()
+            if target.samefile(other) if both_exist else target.resolve() == other.resolve():
+                raise UsageError(f"{option} would replace {words}{other}. Choose another file.")
 
 
 def text_options(

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 ROWS_SHOWN = 200
+_ROWS_AT_ONCE = 1 << 18
 _GROUND_TRUTH = ("ivecs", "gt", "bin", "ibin")
 
 
@@ -86,6 +87,23 @@ def result_writer(
     else:
         with open_results(destination(output, format), format=format, k=k, queries=queries) as writer:
             yield writer.write
+
+
+def with_keys(table: pa.Table, index: Any, **keyed: str) -> pa.Table:
+    """If the index has keys: with a new column of them for each column of ids in `keyed`."""
+    import pyarrow as pa
+
+    for name, column in keyed.items() if index.info.has_keys else ():
+        ids = table[column].to_numpy()
+        keys = index.snapshot.keys_of(ids) if hasattr(index, "snapshot") else index.keys_of(ids)
+        table = table.append_column(name, keys if isinstance(keys, pa.Array) else pa.array(keys, pa.string()))
+    return table
+
+
+def write_with_keys(write: Callable[[pa.Table], None], index: Any, table: pa.Table, **keyed: str) -> None:
+    """In pieces, since keys can be long."""
+    for start in range(0, max(len(table), 1), _ROWS_AT_ONCE):
+        write(with_keys(table.slice(start, _ROWS_AT_ONCE), index, **keyed))
 
 
 class _Preview:

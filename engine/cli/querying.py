@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,9 +13,9 @@ from typer import Option
 import engine
 from engine.cli import options as shared
 from engine.cli.opening import open_for_queries, open_index
-from engine.cli.options import UsageError, exactly_one, listed_ids, numbers, refuse_with, text_options
+from engine.cli.options import exactly_one, listed_ids, numbers, refuse_with, text_options
 from engine.cli.output import has_row_per_query, progress_bars, require_named_columns, result_writer
-from engine.cli.terminal import counted, print_json, print_table, say
+from engine.cli.terminal import counted, print_json, print_table, say, scan_share
 from engine.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ def query(
     output: shared.Output = None,
     format: shared.Format = None,
     keep: shared.Keep = None,
+    stats: shared.Stats = None,
     columns: shared.Columns = None,
     missing: shared.Missing = "error",
     header: shared.Header = None,
@@ -116,8 +118,12 @@ def query(
         k = k or DEFAULT_K
     if scheduler is not None:
         refuse_with("--scheduler", {"--cold": cold})
-    if queries and output and output.exists() and output.samefile(queries):
-        raise UsageError(f"--output would replace the queries in {queries}. Choose another file.")
+    shared.refuse_replacing("--output", output, {"the queries in ": queries})
+    if stats is not None:
+        shared.refuse_replacing(
+            "--stats", stats, {"the queries in ": queries, "the hits in ": output or Path("-")}
+        )
+        require_named_columns("--stats", stats, None)
     options: dict[str, Any] = {
         "where": where,
         "params": shared.parameters(param, where),
@@ -160,12 +166,16 @@ def query(
                 nearest_to(first, 1, max_pages=1)
 
         batches = Batches(search, info.metric, most_hits, None if scheduler else opened.io)
-        with result_writer(output, format, k, total) as write, progress_bars(output, format) as report:
-            for table in batches.tables(source, prepare):
+        with (
+            result_writer(output, format, k, total) as write,
+            result_writer(stats, None) if stats else nullcontext() as write_reads,
+            progress_bars(output, format) as report,
+        ):
+            for table in batches.tables(source, prepare, write_reads):
                 write(table)
                 if report:
                     report("searching", batches.queries, total)
-    for line in (*source.describe(), *batches.summary()):
+    for line in (*source.describe(), *batches.summary(info)):
         say(line)
 
 
@@ -205,6 +215,7 @@ def explain(
     if radius is not None:
         refuse_with("--radius", {"-k": k, "--max-pages": max_pages})
     with open_index(index) as opened:
+        info = opened.info
         if id is not None:
             point = opened.get([id])[0]
         else:
@@ -226,4 +237,5 @@ def explain(
         return
     cells = [[level.name, *(f"{count:,}" for count in level[1:])] for level in found.levels]
     print_table(["level", "rows left", "rows removed", "pages read", "of pages"], cells, right=range(1, 5))
-    print(f"{counted(pages, 'page')} read; {percentage:.3g}% of {counted(found.rows, 'row')} retrieved")
+    retrieved = f"{percentage:.3g}% of {counted(found.rows, 'row')} retrieved"
+    print(f"{counted(pages, 'page')} read; {retrieved}, {scan_share(pages, info)}")

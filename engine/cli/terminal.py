@@ -49,6 +49,12 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def scan_share(pages: float, info: Any) -> str:
+    scanned = max(info.rows, 1) * info.dimensions * info.dtype.itemsize
+    share = 100 * pages * info.block_size / scanned
+    return f"{share:{'.3g' if share < 100 else ',.0f'}}% of a full scan's bytes"
+
+
 def byte_size(count: float) -> str:
     from rich.filesize import decimal
 

@@ -1,5 +1,7 @@
 """The I/O counter's figures, as users read them."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from engine.kernels.compiler import EntryPoint, kernel
@@ -16,6 +18,9 @@ from engine.pager.counter import (
     SKETCH_PAGES,
 )
 from engine.system.process import device_bytes
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 QUERIES = IO_COUNTERS
 """The column that totals have beyond a query's."""
@@ -72,6 +77,14 @@ class QueryIO:
     def cache_misses(self) -> np.ndarray:
         """Those of `pages` that had to be fetched. A page that queries share counts for the first."""
         return self.counters[:, CACHE_MISSES]
+
+    def to_arrow(self) -> pa.Table:
+        """A row for each query: its number, and every attribute that has a value for each."""
+        import pyarrow as pa
+
+        names = ("pages", "node_pages", "sketch_pages", "leaf_pages", "other_pages", "bytes")
+        columns = {name: getattr(self, name) for name in (*names, "retrieval_percentage", "cache_misses")}
+        return pa.table({"query": np.arange(len(self.counters))} | columns)
 
     def __repr__(self) -> str:
         if not len(self.counters):

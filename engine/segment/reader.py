@@ -104,15 +104,6 @@ class Segment:
         offset = self.regions.clusters * self.header.block_size
         return self.pages.read(offset, CLUSTER_BYTES * self.header.clusters).view("<i8").reshape(-1, 3)
 
-    def rows_in(self, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and ids of the rows that a mask allows, or of all rows. Padding is no row."""
-        if mask is None:
-            positions = np.arange(self.positions)
-        else:
-            positions = np.flatnonzero(np.unpackbits(mask, count=self.positions, bitorder="little"))
-        ids = self.ids_at(positions)
-        return positions[ids != PADDING_ID], ids[ids != PADDING_ID]
-
     def ids_at(self, positions: np.ndarray, reader: Reader | None = None) -> np.ndarray:
         return self._items(self.regions.ids, ID_BYTES, positions, reader).view("<i8")
 
