@@ -23,6 +23,7 @@ from engine.settings import METRICS
 
 if TYPE_CHECKING:
     from engine.building import build, create
+    from engine.comparing.trials import compare
     from engine.ctree.harp import HARP
     from engine.index import Index
     from engine.opening import open, verify
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "build": "building",
     "create": "building",
+    "compare": "comparing.trials",
     "open": "opening",
     "verify": "opening",
     "warmup": "warming",
@@ -66,6 +68,7 @@ __all__ = [
     "ResultTooLargeError",
     "SearchResult",
     "build",
+    "compare",
     "create",
     "open",
     "verify",

@@ -1,7 +1,8 @@
-"""Pictures of an index and of one query's work. They need the `plot` extra."""
+"""Pictures of an index, of one query's work, and of a comparison. They need the `plot` extra."""
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from engine.settings import Settings
 from engine.trees.nodes import END, LINK, START, UNUSED, entries_of
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from matplotlib.figure import Figure
 
     from engine.index import Index
@@ -25,15 +27,21 @@ if TYPE_CHECKING:
 FORMATS = (".png", ".svg", ".pdf")
 
 _INK, _PALE = "#1f5fa8", "#e3e7ec"
+_MARKERS = "os^Dv<>pP"  # Hollow, and one fewer than the colours, so that ninety series differ.
 _STRIPES = 500  # About one to a pixel.
 _MOST_SAMPLED, _MOST_SAMPLED_VALUES = 5000, 4_000_000  # More points would hide each other, or take long.
 _COUNTED_AT_ONCE = 1 << 20
 
 
-def save(figure: Figure, path: str | os.PathLike[str]) -> None:
-    """Write a figure in the format that the path's suffix names."""
+def require_drawable(path: str | os.PathLike[str]) -> None:
+    import_extra("matplotlib", "plot")
     if Path(path).suffix.lower() not in FORMATS:
         raise InvalidInputError(f"Cannot draw {path}: its name must end in one of {', '.join(FORMATS)}.")
+
+
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Write a figure in the format that the path's suffix names."""
+    require_drawable(path)
     figure.savefig(path)
 
 
@@ -45,6 +53,76 @@ def _panels(widths: list[float], height: float) -> tuple[Figure, Any]:
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, panels
+
+
+def draw_comparison(table: pa.Table) -> Figure:
+    """Pages and time against the setting that varies, with a series for the others. See `engine.compare`."""
+    from engine.comparing.settings import in_words
+    from engine.comparing.trials import FIGURES, SCAN
+
+    measured = [row for row in table.to_pylist() if row["seconds"] is not None]
+    rows, scans = ([row for row in measured if (row["tree"] == SCAN) == wanted] for wanted in (False, True))
+    names = table.column_names[: table.column_names.index(FIGURES[0])]
+    values = {name: list(dict.fromkeys(row[name] for row in rows)) for name in names}
+    is_number = {name: all(type(each) in (int, float, type(None)) for each in values[name]) for name in names}
+    across = max(names, key=lambda name: (len(values[name]) > 1, is_number[name], len(values[name])))
+    steps = values[across]
+    if is_number[across]:
+        steps.sort(key=lambda step: math.inf if step is None else step)
+    is_to_scale = is_number[across] and across != "recall" and all(steps)
+    places = {step: step if is_to_scale else number for number, step in enumerate(steps)}
+
+    def series(rows: list[dict[str, Any]], others: list[str]) -> dict[str, list[dict[str, Any]]]:
+        found: dict[str, list[dict[str, Any]]] = {}
+        for row in rows:
+            words = (f"{name.replace('_', ' ')} {in_words(name, row[name])}" for name in others)
+            found.setdefault(", ".join([row["tree"]] * (across != "tree") + [*words]), []).append(row)
+        return found
+
+    others = [name for name in names if name not in ("tree", across) and len(values[name]) > 1]
+    lines = series(rows, others)
+    figure, panels = _panels([5.0, 5.0], 4.2 + len(lines) // 3 * 0.25)
+    for panel, measure, factor in zip(panels, ("pages", "seconds"), (1, 1e6), strict=True):
+        for number, (label, points) in enumerate(lines.items()):
+            points.sort(key=lambda row: places[row[across]])
+            # Side by side where no line joins them, so that none hides another.
+            shift = 0 if is_number[across] else 0.4 * (number - (len(lines) - 1) / 2) / len(lines)
+            panel.plot(
+                [places[row[across]] + shift for row in points],
+                [factor * row[measure] for row in points],
+                marker=_MARKERS[number % len(_MARKERS)],
+                markerfacecolor="none",
+                linestyle="-" if is_number[across] else "",
+                label=label or "index",
+            )
+        for number, (label, points) in enumerate(series(scans, [*{"k", "batch"} & {*others}]).items()):
+            by_step = [next((row for row in points if row[across] == step), points[0]) for step in steps]
+            heights = [factor * row[measure] for row in by_step]
+            if (across, measure) == ("block_size", "pages"):
+                heights = [math.ceil(points[0]["bytes"] / step) for step in steps]
+            style = {"linestyle": ("--", ":", "-.")[number % 3], "marker": "_", "markersize": 14}
+            panel.plot([*places.values()], heights, color="#555", label=label or SCAN, **style)
+        panel.set(xscale="log" if is_to_scale else "linear", yscale="log", xlabel=across.replace("_", " "))
+        panel.set_xticks([*places.values()], [in_words(across, step) for step in steps])
+        if sum(len(in_words(across, step)) + 1 for step in steps) > 50:
+            panel.tick_params("x", labelrotation=45)
+        _mark_plainly(panel)
+    panels[0].set(title="Disk accesses", ylabel="pages for one query")
+    panels[1].set(title="Time", ylabel="µs for one query")
+    figure.suptitle((table.schema.metadata or {}).get(b"workload", b"").decode(), parse_math=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _mark_plainly(panel: Any) -> None:
+    """Numbers in full up a logarithmic axis, and enough of them however short it is."""
+    ticker, (low, high) = import_extra("matplotlib.ticker", "plot"), panel.get_ylim()
+    panel.set_ylim(low / 1.3, high * 1.3)
+    panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1,) if high > 2000 * low else (1, 2, 5)))
+    panel.yaxis.set_major_formatter("{x:,.10g}")
+    panel.minorticks_off()
+    panel.margins(x=0.12)
+    panel.grid(axis="y", alpha=0.3)
 
 
 def draw_explanation(explanation: Explanation) -> Figure:

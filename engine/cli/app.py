@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import engine
-from engine.cli import changing, demo, inspecting, listing, pairs, querying
+from engine.cli import changing, comparing, demo, inspecting, listing, pairs, querying
 from engine.cli.terminal import say
 from engine.system import console
 
@@ -39,7 +39,7 @@ _ADVICE = {
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
 _PANELS = {
-    "Start": (demo.demo, changing.build, changing.create, demo.warmup),
+    "Start": (demo.demo, comparing.compare, changing.build, changing.create, demo.warmup),
     "Search": (querying.query, pairs.join, pairs.graph, listing.count, listing.select, querying.explain),
     "Change": (changing.add, changing.delete, changing.compact),
     "Inspect": (inspecting.info, inspecting.verify, inspecting.export),

@@ -9,7 +9,7 @@ import pytest
 
 import engine
 from engine import plots
-from engine.cli import photographs
+from engine.comparing import scans
 from tests.systems import posix_only
 
 MANUAL = Path(__file__).parents[2] / "docs" / "command-line.md"
@@ -32,9 +32,19 @@ def test_the_shell_examples_run_and_print_what_the_manual_shows(run):
 
 def test_the_demo_agrees_with_brute_force_and_notices_if_not(run, monkeypatch):
     assert "All 500 answers match brute force" in run("demo --rows 3000").out
-    search = photographs.FullScan.search
-    monkeypatch.setattr(photographs.FullScan, "search", lambda scan, rows, k: search(scan, rows ^ 1, k))
-    assert "differ from brute force" in run("demo --rows 300", 1).err
+    search = scans.ProductScan.search
+    monkeypatch.setattr(scans.ProductScan, "search", lambda *arguments: 0.99 * search(*arguments))
+    assert "missed a row that the scan found" in run("demo --rows 300", 1).err
+
+
+def test_the_guide_draws_both_papers_systems_from_a_csv_file(run, points):
+    np.savetxt("rows.csv", points[:500], delimiter=",", header="x,y,z", comments="")
+    (line,) = re.findall(
+        r"^nearpage (compare .*)", MANUAL.with_name("guide.md").read_text("utf-8"), re.MULTILINE
+    )
+    printed = run(line).out
+    assert printed.count("ctree") == printed.count("vptree") == 5 and "failed" not in printed
+    assert Path("blocks.png").read_bytes()[:4] == b"\x89PNG"
 
 
 def test_the_picture_of_a_query_shows_its_counts(points):

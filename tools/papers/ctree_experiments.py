@@ -16,8 +16,9 @@ from tools.papers.srtree import SRTree
 
 BLOCK_SIZE = 8192
 NEIGHBOUR_COUNTS = (2, 5, 10, 20, 50, 100)
-STRATEGIES = {"MDS": "mds", "ADS": "ads", "ODS": "ods", "best-first": "best-first"}
-TREES: dict[str, dict[str, Any]] = {"plain": {"clustering": "harp", "sketches": False}, "default": {}}
+STRATEGIES = {"mds": "MDS", "ads": "ADS", "ods": "ODS", "best-first": "best-first"}
+TREES = {False: "plain", True: "default"}
+"""By `sketches`. Without them, the top level is HARP's."""
 DBIN_COMPONENTS = (16, 64, 256)
 DBIN_DELTAS = (0.7, 0.5, 0.35, 0.2, 0.1, 0.05, 0.02, 1e-2, 1e-3, 1e-4, 1e-6, 1e-9)
 DBIN_ACCURACY = 0.99
@@ -51,44 +52,37 @@ class Case(NamedTuple):
 
     def measure_engine(self) -> Iterator[Record]:
         work = self.load()
+        shared: dict[str, Any] = {"block_size": BLOCK_SIZE, "threads": 1}
+        table = engine.compare(
+            work.rows, work.queries, self.counts, sketches=[*TREES], strategy=[*STRATEGIES], **shared
+        )
+        for row in table.to_pylist():
+            if row["tree"] != "scan":
+                method = f"{TREES[row['sketches']]} {STRATEGIES[row['strategy']]}"
+                figures = row["retrieval_percentage"], row["pages"], row["measured_recall"]
+                yield self._figures(method, row["k"], *figures)
         truth = data.true_distances(work.rows, work.queries, max(self.counts))
-        for tree, options in TREES.items():
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                engine.build(
-                    Path(folder, "index"),
-                    work.rows,
-                    tree="ctree",
-                    block_size=BLOCK_SIZE,
-                    threads=1,
-                    **options,
-                ) as index,
-            ):
-                for count in self.counts:
-                    for label, strategy in STRATEGIES.items():
-                        result = index.search(work.queries, count, strategy=strategy, threads=1)
-                        found = Neighbours(result.ids, result.io.retrieval_percentage, result.io.pages)
-                        record = self._record(f"{tree} {label}", work, truth, found)
-                        yield record | {"clustering": str(index.info.clustering)}
-                    if tree == "plain":
-                        # The engine's own p-th distance, since a radius is compared bit for bit.
-                        found = _optimal_search(index, work.queries, result.distances[:, -1], count)
-                        yield self._record("optimal", work, truth, found)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            engine.build(Path(folder, "index"), work.rows, sketches=False, **shared) as index,
+        ):
+            for count in self.counts:
+                yield self._record("optimal", work, truth, _optimal_search(index, work.queries, count))
 
     def _record(self, method: str, work: Workload, truth: Floats, found: Neighbours) -> Record:
-        return {
-            "method": method,
-            "rows": self.rows,
-            "dimensions": self.dimensions,
-            "p": found.ids.shape[1],
-            "retrieval": float(np.mean(found.retrieval_percentage)),
-            "pages": float(np.mean(found.pages)),
-            "accuracy": 100 * data.accuracy(work.rows, work.queries, found.ids, truth),
-        }
+        read = float(np.mean(found.retrieval_percentage)), float(np.mean(found.pages))
+        accuracy = data.accuracy(work.rows, work.queries, found.ids, truth)
+        return self._figures(method, found.ids.shape[1], *read, accuracy)
+
+    def _figures(self, method: str, count: int, retrieval: float, pages: float, accuracy: float) -> Record:
+        setting: Record = {"method": method, "rows": self.rows, "dimensions": self.dimensions, "p": count}
+        return setting | {"retrieval": retrieval, "pages": pages, "accuracy": 100 * accuracy}
 
 
-def _optimal_search(index: Any, queries: Rows, radii: Floats, count: int) -> Neighbours:
+def _optimal_search(index: Any, queries: Rows, count: int) -> Neighbours:
     """Read just the leaves whose bounds lie within the p-th distance. One by one, so that none shares."""
+    # The engine's own p-th distance, since a radius is compared bit for bit.
+    radii = index.search(queries, count).distances[:, -1]
     hits = [index.search_radius(query, float(radius)) for query, radius in zip(queries, radii, strict=True)]
     return Neighbours(
         np.array([hit.ids[:count] for hit in hits]),
