@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from engine.comparing.trials import compare
     from engine.ctree.harp import HARP
     from engine.index import Index
+    from engine.jobs.clustering import Duplicates
     from engine.opening import open, verify
     from engine.results import GraphResult, RadiusResult, SearchResult
     from engine.vptree.spectral import LandmarkSpectralClustering
@@ -45,6 +46,7 @@ _HOMES = {
     "SearchResult": "results",
     "RadiusResult": "results",
     "GraphResult": "results",
+    "Duplicates": "jobs.clustering",
     "HARP": "ctree.harp",
     "LandmarkSpectralClustering": "vptree.spectral",
 }
@@ -54,6 +56,7 @@ __all__ = [
     "METRICS",
     "ClosedIndexError",
     "CorruptIndexError",
+    "Duplicates",
     "EngineError",
     "FormatVersionError",
     "GraphResult",

@@ -20,9 +20,12 @@ from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import Chunk, Source
 from engine.formats.labels import as_ids
 from engine.info import Explanation, Info, describe, explanation
+from engine.jobs.clustering import Clustering, Job, Tasks
+from engine.jobs.members import Members
+from engine.jobs.methods import WholeJobs
 from engine.pager.cache import Cache
 from engine.pager.report import TotalIO
-from engine.pairs import Pairs, cross_join, graph_pieces, self_join, whole_graph
+from engine.pairs import Pairs, cross_join, graph_pieces, require_one_condition, self_join, whole_graph
 from engine.planning.radius import within
 from engine.planning.request import Request, checked_limit, checked_limits, nearest_request
 from engine.progress import OnProgress, reporting
@@ -38,7 +41,7 @@ if TYPE_CHECKING:
 Params = Mapping[str, Any] | None
 
 
-class Index:
+class Index(WholeJobs):
     """An open index. Get one from `engine.open`, `engine.build` or `engine.create`.
 
     It can be shared by threads, used after a fork, and pickled, which reopens the latest commit.
@@ -257,8 +260,7 @@ class Index:
         ours, theirs = (where, frozen(params)), (other_where, frozen(other_params))
         has_other_condition = theirs != (None, None)
         if other is None:
-            if has_other_condition:
-                raise InvalidInputError("other_where is for the rows of another index. Pass that as other.")
+            require_one_condition(other_where, other_params)
             return self_join(querier, radius, threads, *ours)
         if not isinstance(other, Index):
             raise InvalidInputError(
@@ -276,6 +278,18 @@ class Index:
         """The same graph in pieces, in bounded memory and no particular order."""
         querier = self._querier()
         return map(querier.with_columns, graph_pieces(querier, whole_number(k, "k"), threads))
+
+    def _clustered(
+        self,
+        radius: float,
+        min_samples: int,
+        where: str | None,
+        params: Any,
+        threads: int | None,
+        report: OnProgress | None,
+    ) -> Clustering:
+        members = Members(self._querier(), where, params)
+        return Job([lambda: members], radius, min_samples, threads, report).run(Tasks())
 
     def explain(
         self,

@@ -15,12 +15,12 @@ from engine.planning.plan import MOST_HITS, Plan, too_large
 from engine.planning.radius import within
 from engine.planning.request import Request
 from engine.querying import Querier
-from engine.results import GraphResult
+from engine.results import GraphResult, Origin
 from engine.search.task import COUNTERS, HITS, NEAREST, WITHIN
 
 Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-_PAIRS_AT_ONCE = 1 << 21
+PAIRS_AT_ONCE = 1 << 21
 _FIRST_BATCH = 256
 
 
@@ -30,7 +30,7 @@ def _rows(part: Part, mask: masks.Mask | None) -> Iterator[tuple[np.ndarray, np.
         yield positions, part.segment.rows_at(positions), ids
 
 
-def _pairs(
+def pairs_of(
     plan: Plan,
     part: Part,
     mask: masks.Mask | None,
@@ -59,7 +59,7 @@ def _pairs(
                     np.full(count, radius),
                     threads,
                     windows[at] if later_only else windows[:0],
-                    most_hits=2 * _PAIRS_AT_ONCE,
+                    most_hits=2 * PAIRS_AT_ONCE,
                 )
             except ResultTooLargeError:
                 if count == 1:
@@ -69,14 +69,14 @@ def _pairs(
                 batch = max(count // 4, 1)
                 continue
             start += count
-            batch = min(16 * batch, 1 << 16, max(count * _PAIRS_AT_ONCE // (len(others) + 1), 1))
+            batch = min(16 * batch, 1 << 16, max(count * PAIRS_AT_ONCE // (len(others) + 1), 1))
             if len(others):
                 yield np.repeat(ids[at], counters[:, HITS]), others, distances
 
 
 def _many_pairs(plan: Plan, row: np.ndarray, own: np.ndarray, radius: float, first: int) -> Iterator[Pairs]:
     """Those of one row that has too many for a batch, from the position `first` on, a window at a time."""
-    step = max(_PAIRS_AT_ONCE // len(plan.segments), 1)
+    step = max(PAIRS_AT_ONCE // len(plan.segments), 1)
     for start in range(first, max(segment.positions for segment in plan.segments), step):
         distances, others, _, _ = within(plan, row, np.full(1, radius), 1, np.array([[start, start + step]]))
         if len(others):
@@ -92,14 +92,17 @@ def self_join(
         for searched, later_only in ((slice(number, number + 1), True), (slice(number + 1, None), False)):
             plan = querier.plan(Request(WITHIN), where, None, searched, params)
             if plan.segments:
-                for left, right, distances in _pairs(plan, part, mask, radius, threads, later_only):
+                for left, right, distances in pairs_of(plan, part, mask, radius, threads, later_only):
                     yield np.minimum(left, right), np.maximum(left, right), distances
 
 
-def cross_join(
-    left: Querier, right: Querier, radius: float, threads: int | None, conditions: Sequence[tuple[Any, Any]]
-) -> Iterator[Pairs]:
-    """`conditions` has the where and params of the left rows, and those of the right."""
+def require_one_condition(other_where: str | None, other_params: Any) -> None:
+    if other_where is not None or other_params is not None:
+        raise InvalidInputError("other_where is for the rows of another index. Pass that as other.")
+
+
+def joinable_order(left: Querier, right: Querier) -> np.ndarray | None:
+    """Refuse indexes whose distances differ. Otherwise, their `_matching_order`."""
     ours, theirs = left.snapshot.settings, right.snapshot.settings
     for name in ("dimensions", "metric"):
         if getattr(ours, name) != getattr(theirs, name):
@@ -117,6 +120,14 @@ def cross_join(
         raise InvalidInputError(
             "a join needs the same scales in both indexes: build one with scales=other.info.scales"
         )
+    return order
+
+
+def cross_join(
+    left: Querier, right: Querier, radius: float, threads: int | None, conditions: Sequence[tuple[Any, Any]]
+) -> Iterator[Pairs]:
+    """`conditions` has the where and params of the left rows, and those of the right."""
+    order = joinable_order(left, right)
     # Every metric is symmetric, and the cost goes by the queries, so the smaller index supplies them.
     asked, searched = (
         side.snapshot.select(where, None, params)
@@ -129,7 +140,7 @@ def cross_join(
     return (
         (found, asking, distances) if is_swapped else (asking, found, distances)
         for part, mask in zip(left.snapshot.parts, asked.masks, strict=True)
-        for asking, found, distances in _pairs(plan, part, mask, radius, threads, False, order)
+        for asking, found, distances in pairs_of(plan, part, mask, radius, threads, False, order)
     )
 
 
@@ -141,7 +152,7 @@ def _matching_order(left: Layout | None, right: Layout | None, dimensions: int) 
     found = [place for place in map(Names(ours).find, theirs) if place is not None]
     both = f"The coordinates of one index are {listing(ours)}, and those of the other {listing(theirs)}"
     if not found:
-        warnings.warn(f"{both}. They are matched in that order.", GuessWarning, stacklevel=4)
+        warnings.warn(f"{both}. They are matched in that order.", GuessWarning, stacklevel=5)
         return None
     if len(set(found)) < len(ours):
         raise InvalidInputError(f"{both}. A join needs the same names: rename them, and build one again.")
@@ -151,7 +162,7 @@ def _matching_order(left: Layout | None, right: Layout | None, dimensions: int) 
 
 def graph_pieces(querier: Querier, k: int, threads: int | None) -> Iterator[GraphResult]:
     """The neighbour graph, some rows at a time, without keys or attributes."""
-    plan, step = querier.plan(Request(NEAREST, k + 1)), max(1, _PAIRS_AT_ONCE // (k + 1))
+    plan, step = querier.plan(Request(NEAREST, k + 1)), max(1, PAIRS_AT_ONCE // (k + 1))
     for part in querier.snapshot.parts:
         for _, vectors, ids in _rows(part, part.live):
             for start in range(0, len(ids), step):
@@ -168,18 +179,23 @@ def graph_pieces(querier: Querier, k: int, threads: int | None) -> Iterator[Grap
 
 
 def whole_graph(querier: Querier, k: int, threads: int | None) -> GraphResult:
-    rows = querier.snapshot.rows
+    pieces = graph_pieces(querier, k, threads)
+    return querier.with_columns(in_order_of_id(pieces, querier.snapshot.rows, k, querier.origin))
+
+
+def in_order_of_id(pieces: Iterator[GraphResult], rows: int, k: int, origin: Origin) -> GraphResult:
+    """A graph's pieces as one, without keys or attributes."""
     if rows * k > MOST_HITS:
         raise too_large(rows * k)
     distances, ids = np.empty((rows, k)), np.empty((rows, k), np.int64)
     counters, query_ids, done = np.empty((rows, COUNTERS), np.int64), np.empty(rows, np.int64), 0
-    for piece in graph_pieces(querier, k, threads):
+    for piece in pieces:
         at = slice(done, done + len(piece.ids))
         distances[at], ids[at], counters[at], query_ids[at] = *piece, piece.io.counters, piece.query_ids
         done = at.stop
     order = np.argsort(query_ids)
     distances = distances.take(order, axis=0)
     ids = ids.take(order, axis=0)
-    graph = GraphResult(distances, ids, counters.take(order, axis=0), querier.origin)
+    graph = GraphResult(distances, ids, counters.take(order, axis=0), origin)
     graph.query_ids = query_ids[order]
-    return querier.with_columns(graph)
+    return graph

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import engine
-from engine.cli import changing, comparing, demo, inspecting, listing, pairs, querying
+from engine.cli import changing, comparing, demo, inspecting, jobs, listing, pairs, querying
 from engine.cli.terminal import say
 from engine.system import console
 
@@ -41,6 +41,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 _PANELS = {
     "Start": (demo.demo, comparing.compare, changing.build, changing.create, demo.warmup),
     "Search": (querying.query, pairs.join, pairs.graph, listing.count, listing.select, querying.explain),
+    "Whole jobs": (jobs.duplicates, jobs.dbscan),
     "Change": (changing.add, changing.delete, changing.compact),
     "Inspect": (inspecting.info, inspecting.verify, inspecting.export),
 }
