@@ -13,24 +13,16 @@ from typer import Argument, Option
 
 import engine
 from engine.cli import options as shared
-from engine.cli.opening import open_index
-from engine.cli.output import has_row_per_query, progress_bars, result_writer
+from engine.cli.opening import open_for_queries
+from engine.cli.output import has_row_per_query, progress_bars, result_writer, with_keys
 from engine.cli.querying import DEFAULT_K
 from engine.cli.terminal import counted, duration, say
 
 if TYPE_CHECKING:
     import numpy as np
-    import pyarrow as pa
-
-    from engine.index import Index
 
 EDGES_SORTED = 1 << 22
 """A graph with more edges is written as it is found, unless its order is asked for."""
-
-
-def _with_keys(table: pa.Table, name: str, index: Index, ids: np.ndarray) -> pa.Table:
-    snapshot = index.snapshot
-    return table.append_column(name, snapshot.keys_of(ids)) if snapshot.has_keys else table
 
 
 def _summary(found: str, started: float, pages: int, rows: int) -> str:
@@ -68,6 +60,7 @@ def join(
     param: shared.Params = None,
     threads: shared.Threads = None,
     cache: shared.Cache = None,
+    scheduler: shared.Scheduler = None,
     output: shared.Output = None,
     format: shared.Format = None,
 ) -> None:
@@ -79,12 +72,12 @@ def join(
         raise shared.UsageError("--other-where needs a second index.")
     conditions = _conditions(where, other_where, shared.parameters(param, where, other_where) or {})
     with ExitStack() as stack:
-        left = stack.enter_context(open_index(index, cache=cache))
-        right = stack.enter_context(open_index(other, cache=cache)) if other else left
+        left: Any = stack.enter_context(open_for_queries(index, scheduler, cache)[0])
+        right: Any = stack.enter_context(open_for_queries(other, scheduler, cache)[0]) if other else left
 
         def table_of(lefts: np.ndarray, rights: np.ndarray, distances: np.ndarray) -> pa.Table:
             table = pa.table({"left": lefts, "right": rights, "distance": distances})
-            return _with_keys(_with_keys(table, "left_key", left, lefts), "right_key", right, rights)
+            return with_keys(with_keys(table, left, left_key="left"), right, right_key="right")
 
         started, count = time.perf_counter(), 0
         found = left.join(radius, right if other else None, threads=threads, **conditions)
@@ -107,12 +100,13 @@ def graph(
     ] = False,
     threads: shared.Threads = None,
     cache: shared.Cache = None,
+    scheduler: shared.Scheduler = None,
     output: shared.Output = None,
     format: shared.Format = None,
 ) -> None:
     """Find the k nearest other rows of every row."""
     k = k or DEFAULT_K
-    with open_index(index, cache=cache) as opened:
+    with open_for_queries(index, scheduler, cache)[0] as opened:
         started, rows, done, edges = time.perf_counter(), len(opened), 0, 0
         most_hits = max(1, min(k, rows - 1))
         # A row for each query only makes sense where ids are row numbers.
@@ -127,14 +121,16 @@ def graph(
                 pieces = opened.knn_graph_chunks(most_hits, threads=threads)
             for piece in pieces:
                 table = piece.to_arrow()
-                write(_with_keys(table, "query_key", opened, piece.query_ids.repeat(piece.counts)))
+                write(with_keys(table, opened, query_key="query"))
                 done, edges = done + len(piece.query_ids), edges + len(table)
                 if report:
                     report("searching", done, rows)
         say(_summary(f"{counted(edges, 'edge')} from {counted(rows, 'row')}", started, opened.io.pages, rows))
 
 
-def _ids_count_up(index: Index) -> bool:
+def _ids_count_up(index: Any) -> bool:
     import numpy as np
 
-    return bool(index.snapshot.holds(np.arange(len(index))).all())
+    if isinstance(index, engine.Index):
+        return bool(index.snapshot.holds(np.arange(len(index))).all())
+    return np.array_equal(index.select()["id"], np.arange(len(index)))

@@ -104,6 +104,29 @@ class Job:
         for future in self._dask.as_completed(futures, loop=self._client.loop):
             yield numbers[future.key], future.result()
 
+    def in_turn(self, submit_next: Callable[[Job], Future | None], most: int) -> Iterator[Any]:
+        """Results as they arrive, with at most so many held or under way, until none is left to submit."""
+        under_way = self._dask.as_completed(loop=self._client.loop)
+        while True:
+            while (held := len(self.futures)) < most and (future := submit_next(self)) is not None:
+                under_way.add(future)
+                # The scheduler keeps the results that it needs for as long as it needs them.
+                while len(self.futures) > held + 1:
+                    self.futures.pop(held).release()
+            if under_way.is_empty():
+                return
+            future = next(under_way)
+            result = future.result()
+            self.futures.remove(future)
+            future.release()
+            yield result
+
+
+def homes(workers: list[str], count: int, block: int) -> list[str]:
+    """A worker for each shard: always the same, whose cache is warm, unless there are workers to spare."""
+    teams = [workers[shard % len(workers) :: count] for shard in range(count)]
+    return [team[block % len(team) if len(workers) > count else 0] for team in teams]
+
 
 def this_worker() -> tuple[str, int]:
     """The address of the worker that runs this task, and its memory limit or 0."""

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from engine import listing
-from engine.arguments import parse_size
-from engine.distributed import merging, shards
-from engine.distributed.cluster import Cluster
+from engine.arguments import parse_size, whole_number
+from engine.distributed import jobs, merging, shards
+from engine.distributed.cluster import Cluster, homes
 from engine.distributed.folder import Shard, read_manifest
 from engine.distributed.merging import Answer
 from engine.distributed.shards import ShardedInfo
@@ -25,13 +25,18 @@ from engine.formats import read_queries
 from engine.formats.columns import Layout
 from engine.formats.labels import as_ids, as_keys
 from engine.index import Params
+from engine.jobs.clustering import Clustering
+from engine.jobs.methods import WholeJobs
 from engine.metrics import check_rows
 from engine.pager.report import TotalIO
+from engine.pairs import Pairs, in_order_of_id, require_one_condition
 from engine.planning.plan import MOST_HITS, too_large
-from engine.planning.request import checked_limits, nearest_request
+from engine.planning.request import checked_limit, checked_limits, nearest_request
+from engine.progress import OnProgress
 from engine.querying import frozen
-from engine.results import Origin, RadiusResult, SearchResult
+from engine.results import GraphResult, Origin, RadiusResult, SearchResult
 from engine.search.task import HITS, UNPROVEN
+from engine.threads import thread_count
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -62,6 +67,10 @@ class _Version:
     info: ShardedInfo
     layout: Layout | None
 
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.info.block_size, self.info.rows, self.info.metric)
+
     def checked(self, queries: Any) -> np.ndarray:
         rows = read_queries(
             queries, dimensions=self.info.dimensions, layout=self.layout, metric=self.info.metric
@@ -70,14 +79,12 @@ class _Version:
         return rows
 
     def result(self, kind: type[Result], distances: np.ndarray, ids: np.ndarray, answer: Answer) -> Result:
-        result: Any = kind(
-            distances, ids, answer.counters, Origin(self.info.block_size, self.info.rows, self.info.metric)
-        )
+        result: Any = kind(distances, ids, answer.counters, self.origin)
         result.attach_columns(answer.columns, self.info.has_keys)
         return result  # type: ignore[no-any-return]
 
 
-class ShardedIndex:
+class ShardedIndex(WholeJobs):
     """An open sharded index, for reading. Get one from `open` or `build`. Threads can share it.
 
     Its methods take the arguments of `engine.Index`'s, and give the same answers. `threads` is for
@@ -255,10 +262,10 @@ class ShardedIndex:
                 block: Any = (rows[slice(*cut)], limits[slice(*cut)])
                 if len(block[0]) >= _LEAST_BLOCK:
                     block = job.share(block)
-                homes = _homes(list(workers), count, number)
+                near = homes(list(workers), count, number)
                 answers = [
                     job.submit(partial(task, shard, options), block, allowed, near=home)
-                    for shard, home in zip(version.shards, homes, strict=True)
+                    for shard, home in zip(version.shards, near, strict=True)
                 ]
                 merged.append(job.submit(partial(merging.merge, k, options.get("group_by")), *answers))
             arrived, hits = {}, 0
@@ -271,11 +278,93 @@ class ShardedIndex:
             self.io.add_queries(answer.counters)
         return answer
 
+    def _side(self, where: str | None = None, params: Any = None) -> jobs.Side:
+        version = self._version
+        row_bytes = version.info.dimensions * version.info.dtype.itemsize
+        return jobs.Side(version.shards, row_bytes, where, frozen(params))
+
+    def _clustered(
+        self,
+        radius: float,
+        min_samples: int,
+        where: str | None,
+        params: Any,
+        threads: int | None,
+        report: OnProgress | None,
+    ) -> Clustering:
+        return jobs.clustered(self._cluster, self._side(where, params), radius, min_samples, threads, report)
+
+    def join(
+        self,
+        radius: float,
+        other: ShardedIndex | None = None,
+        *,
+        where: str | None = None,
+        params: Params = None,
+        other_where: str | None = None,
+        other_params: Params = None,
+        threads: int | None = None,
+    ) -> Iterator[Pairs]:
+        """All pairs at most `radius` apart, a chunk at a time. `other` must be in shards too."""
+        radius, left, right = (
+            checked_limit(radius, "radius", self.info.metric),
+            self._side(where, params),
+            None,
+        )
+        self.count(where, params=params)  # a bad filter fails here, not at the first pair
+        if other is None:
+            require_one_condition(other_where, other_params)
+        elif isinstance(other, ShardedIndex):
+            has_own = other_where is not None or other_params is not None
+            right = other._side(*((other_where, other_params) if has_own else (where, params)))
+            self._on_each(left.shards[:1], partial(jobs.require_joinable, right=right.shards[0]))
+        else:
+            raise InvalidInputError(
+                f"other must be an open sharded index, not {type(other).__name__}. One shard will do."
+            )
+        return jobs.join(
+            self._cluster, left, right, radius, thread_count(1 if threads is None else threads), self.io
+        )
+
+    def knn_graph(self, k: int, *, threads: int | None = None) -> GraphResult:
+        """The k nearest other rows of every row, in order of id."""
+        version, pieces = self._version, self.knn_graph_chunks(k, threads=threads)
+        columns = []
+
+        def noting_columns(piece: GraphResult) -> GraphResult:
+            columns.append((piece.query_ids.repeat(piece.counts), piece.columns))
+            return piece
+
+        graph = in_order_of_id(map(noting_columns, pieces), version.info.rows, k, version.origin)
+        if columns and columns[0][1] is not None:
+            import pyarrow as pa
+
+            owners, tables = zip(*columns, strict=True)
+            table = pa.concat_tables(tables).take(np.concatenate(owners).argsort(kind="stable"))
+            graph.attach_columns(table, version.info.has_keys)
+        return graph
+
+    def knn_graph_chunks(self, k: int, *, threads: int | None = None) -> Iterator[GraphResult]:
+        """The same graph in pieces, in bounded memory and no particular order."""
+        version, k = self._version, whole_number(k, "k")
+        if k > MOST_HITS:
+            raise too_large(k)
+
+        def piece(found: tuple[np.ndarray, Answer]) -> GraphResult:
+            self.io.add_queries(found[1].counters)
+            result = version.result(GraphResult, *merging.padded(found[1], k), found[1])
+            result.query_ids = found[0]
+            return result
+
+        return map(
+            piece, jobs.graph(self._cluster, self._side(), k, thread_count(1 if threads is None else threads))
+        )
+
     def _on_each(self, listed: list[Shard], task: Callable[..., Any], *arguments: Any) -> list[Any]:
-        homes = _homes(list(self._cluster.workers()), len(listed), 0)
+        near = homes(list(self._cluster.workers()), len(listed), 0)
         with self._cluster.job() as job:
             shared = [job.share(argument) for argument in arguments]
-            pairs = zip(listed, homes, strict=True)
+            pairs = zip(listed, near, strict=True)
             return job.gather([job.submit(partial(task, shard), *shared, near=home) for shard, home in pairs])
 
     def _call(self, method: str, **arguments: Any) -> list[Any]:
@@ -324,6 +413,11 @@ class ShardedIndex:
         if not self.info.attributes:
             return pa.table({"id": order}).select([])
         return pa.concat_tables(pieces).take(order)
+
+    def keys_of(self, ids: Any) -> np.ndarray:
+        pieces, order = self._look_up(self._version, "keys_of", ids)
+        keys: np.ndarray = np.concatenate(pieces)[order]
+        return keys
 
     def ids_of(self, keys: Any) -> np.ndarray:
         return self._ids_of(self._version, keys)
@@ -392,12 +486,6 @@ def open(path: str | os.PathLike[str], *, client: Any = None, cache: int | str |
     except BaseException:
         cluster.close()
         raise
-
-
-def _homes(workers: list[str], count: int, block: int) -> list[str]:
-    """A worker for each shard: always the same, whose cache is warm, unless there are workers to spare."""
-    teams = [workers[shard % len(workers) :: count] for shard in range(count)]
-    return [team[block % len(team) if len(workers) > count else 0] for team in teams]
 
 
 def _block_count(rows: np.ndarray, hits_per_query: int, threads_per_shard: int) -> int:

@@ -21,6 +21,7 @@ from engine.formats.columns import Layout
 from engine.index import Index
 from engine.info import Info
 from engine.pager.cache import Cache
+from engine.pager.report import TotalIO
 from engine.planning.plan import NOTHING
 from engine.planning.request import Request
 from engine.querying import Querier
@@ -81,6 +82,12 @@ def _hold(shard: Shard) -> _Held:
             _held[shard] = _Held(index, Querier(index.snapshot, index.io))
         _held[shard].last_used = now
         return _held[shard]
+
+
+def querier_of(shard: Shard, io: TotalIO | None = None) -> Querier:
+    """With `io`, one that counts its reads there."""
+    querier = _hold(shard).querier
+    return querier if io is None else Querier(querier.snapshot, io)
 
 
 def release(build: Path) -> None:

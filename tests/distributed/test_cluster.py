@@ -14,7 +14,8 @@ import pytest
 import engine
 from engine import distributed
 from engine.catalog.folder import beside
-from engine.distributed import repeats, shards
+from engine.cli import main
+from engine.distributed import jobs, repeats, shards
 from engine.distributed.folder import MANIFEST, read_manifest
 from engine.formats import GuessWarning, UnusedColumnsWarning
 from engine.system import files
@@ -469,3 +470,70 @@ def test_workers_keep_to_a_cache(client, pair):
         assert bounded.io.cache_misses > result.io.cache_misses.sum()
     with pytest.raises(engine.InvalidInputError, match="less than one block"):
         distributed.open(many.path, client=client, cache=0)
+
+
+def pairs_in(chunks):
+    return sorted(pair for chunk in chunks for pair in zip(*(each.tolist() for each in chunk), strict=True))
+
+
+def test_joins_give_one_indexs_pairs(pair, client, tmp_path):
+    many, one = pair
+    condition = {"where": "year % $every = 0", "params": {"every": 4}}
+    assert pairs_in(many.join(1, **condition)) == pairs_in(one.join(1, **condition)) != []
+    np.save(tmp_path / "few.npy", QUERIES[:40])
+    options = {"sketches": False, "clustering": "kmeans"}
+    with distributed.build(tmp_path / "few", tmp_path / "few.npy", client=client, **options) as few:
+        alone = engine.build(tmp_path / "alone", QUERIES[:40])
+        assert pairs_in(many.join(1, few)) == pairs_in(one.join(1, alone))
+        assert pairs_in(few.join(1, many, other_where="year < 9")) == pairs_in(
+            alone.join(1, one, other_where="year < 9")
+        )
+    with pytest.raises(engine.InvalidInputError, match="sharded"):
+        many.join(1, one)
+
+
+def test_a_join_task_with_too_many_pairs_leaves_the_rest_to_another(pair, monkeypatch):
+    monkeypatch.setattr(jobs, "PAIRS_AT_ONCE", 500)
+    shard, found = read_manifest(pair[0].path)[0], []
+    task = jobs._Join((shard, None, None), range(1 << 62), (shard, None, None), True, "")
+    while task:
+        (left, right, distances), task, _ = jobs._some_pairs(task, 1.0, 1)
+        found.append((np.minimum(left, right), np.maximum(left, right), distances))
+    shards.release(shard.build)
+    assert len(found) > 1 and pairs_in(found) == pairs_in(engine.open(shard.path).join(1))
+
+
+def test_the_graph_is_one_indexs(pair):
+    many, one = pair
+    ours, expected = many.knn_graph(7), one.knn_graph(7)
+    assert_same(ours, expected)
+    np.testing.assert_array_equal(ours.query_ids, expected.query_ids)
+
+
+@pytest.mark.parametrize(("radius", "min_samples"), [(0, 6), (1, 9)])
+def test_duplicates_and_dbscan_are_one_indexs(pair, radius, min_samples):
+    where = "id % 6 = 0" if radius else None
+    ours, expected = (vars(each.duplicates(radius, where)) for each in pair)
+    np.testing.assert_equal(ours, expected)
+    ours, expected = (each.dbscan(radius, min_samples, where=where) for each in pair)
+    np.testing.assert_equal(ours, expected)
+    assert expected[1].min() == -1 and expected[1].max() > 1
+
+
+@pytest.mark.parametrize("job", ["duplicates --radius 0", "dbscan --eps 0", "graph -k 2", "join --radius 0"])
+def test_jobs_on_the_command_line(pair, client, capsys, job):
+    def lines(index, *more):
+        assert main([*job.split(), str(index.path), *more]) == 0
+        return sorted(capsys.readouterr().out.splitlines())
+
+    assert lines(pair[0], "--scheduler", client.scheduler.address) == lines(pair[1])
+
+
+def test_jobs_on_shards_without_rows(client, tmp_path):
+    np.save(tmp_path / "rows.npy", [[np.nan], [np.nan], [1.0], [2.0]])
+    with distributed.build(
+        tmp_path / "many", tmp_path / "rows.npy", client=client, shards=2, missing="drop"
+    ) as many:
+        assert pairs_in(many.join(1)) == [(2, 3, 1.0)]
+        assert many.knn_graph(2).ids.tolist() == [[3, -1], [2, -1]]
+        assert many.duplicates(1).keep.tolist() == [2] and many.dbscan(1, 2)[1].tolist() == [0, 0]
