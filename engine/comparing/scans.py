@@ -59,7 +59,7 @@ def scan_for(rows: np.ndarray, settings: Settings) -> Scan:
 def _keep_least(products: Floats, norms: Floats, first: int, scores: Doubles, numbers: Longs) -> None:
     """Offer product + norm, for the rows from `first` on, to a max-heap for each query."""
     queries = quotient(len(products), len(norms))
-    kept = quotient(len(scores), queries)
+    kept, no_places = quotient(len(scores), queries), subspan(numbers, 0, 0)
     for query in range(queries):
         heap, its_numbers = subspan(scores, query * kept, kept), subspan(numbers, query * kept, kept)
         worst = splat(heap[0])
@@ -69,7 +69,7 @@ def _keep_least(products: Floats, norms: Floats, first: int, scores: Doubles, nu
             while better:
                 slot = lowest_one(better)
                 if lane(sums, slot) < heap[0]:
-                    sink_hit(heap, its_numbers, kept, 0, lane(sums, slot), first + at + slot)
+                    sink_hit(heap, its_numbers, no_places, kept, 0, lane(sums, slot), first + at + slot, 0)
                     worst = splat(heap[0])
                 better &= better - 1
 
