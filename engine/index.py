@@ -195,8 +195,10 @@ class Index(WholeJobs):
         rows, limits = self._rows_and_limits(querier, queries, radius)
         request = Request(WITHIN, strategy=one_of(strategy, "strategy", STRATEGIES))
         plan = querier.plan(request, where, allow, params=params)
-        distances, ids, _, counters = within(plan, rows, limits, threads)
-        return querier.with_columns(RadiusResult(distances, ids, counters, querier.origin))
+        distances, ids, places, counters = within(
+            plan, rows, limits, threads, with_places=querier.has_columns
+        )
+        return querier.with_columns(RadiusResult(distances, ids, counters, querier.origin), places)
 
     def count_radius(
         self,
@@ -399,6 +401,23 @@ class Index(WholeJobs):
         self._latest_querier = None
         return self._store.delete(ids, keys, where, params)
 
+    def update(
+        self,
+        ids: Any = None,
+        *,
+        keys: Any = None,
+        where: str | None = None,
+        params: Params = None,
+        attributes: Any,
+    ) -> int:
+        """Change attributes of rows named by id, key or condition, and return how many rows.
+
+        `attributes` has a value for each row (with `where`, in order of id), or one for all. A new name
+        adds a column. No vector is rewritten. An unknown id or key is an error.
+        """
+        self._latest_querier = None
+        return self._store.update(ids, keys, where, params, attributes)
+
     @contextmanager
     def transaction(self) -> Iterator[Self]:
         """Commit this thread's changes in the block together, or none of them if it raises."""
@@ -409,15 +428,20 @@ class Index(WholeJobs):
             self._latest_querier = None
 
     def compact(self, progress: OnProgress | bool | None = None) -> None:
-        """Rewrite the index as one segment, without its deleted rows."""
+        """Rewrite the index as one segment, and erase whatever was deleted or replaced."""
         self._latest_querier = None
         with reporting(progress) as report:
             self._store.compact(report)
 
-    def refresh(self) -> None:
-        """Move to the latest commit."""
-        self._latest_querier = None
-        self._store.refresh()
+    def backup(self, path: str | os.PathLike[str]) -> None:
+        """Copy this handle's commit to a new path, or atomically over an earlier backup. No writer waits."""
+        self._store.backup(path)
+
+    def refresh(self) -> bool:
+        """Move to the latest commit, and return whether that is another."""
+        if moved := self._store.refresh():
+            self._latest_querier = None
+        return moved
 
     def close(self) -> None:
         """Let go of the files. Results stay usable, and queries under way finish."""

@@ -39,6 +39,7 @@ class Info:
     attributes: tuple[str, ...]
     scales: tuple[float, ...] | None
     format_version: int
+    commit: int
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON."""
@@ -75,6 +76,7 @@ def describe(snapshot: Snapshot) -> Info:
         attributes=snapshot.attribute_names,
         scales=settings.scales,
         format_version=snapshot.format_version,
+        commit=snapshot.generation,
     )
 
 

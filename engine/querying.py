@@ -57,7 +57,7 @@ class Querier:
         self._settings = settings = snapshot.settings
         io.stored_rows = sum(part.segment.rows for part in snapshot.parts)
         self.origin = Origin(settings.block_size, io.stored_rows, settings.metric)
-        self._has_columns = snapshot.has_keys or bool(snapshot.attribute_names)
+        self.has_columns = snapshot.has_keys or bool(snapshot.attribute_names)
         self._unchecked_types = {np.dtype("uint8")} if settings.metric == "hamming" else _SELF_CHECKING_TYPES
         self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
         self._plans: dict[Any, Plan] = {}
@@ -165,16 +165,17 @@ class Querier:
         )
         try:
             rows = queries if is_ready else self.checked(queries)
-            distances, ids, counters = plan.nearest(rows, threads, left_out)
+            distances, ids, counters = plan.nearest(rows, threads, left_out, self.has_columns)
         except UnusableQueryError:
             self.checked(queries)  # names the value
             raise
-        result = SearchResult(distances, ids, counters, self.origin)
-        if not self._has_columns:
-            return result
+        if not self.has_columns:
+            return SearchResult(distances, ids, counters, self.origin)
+        k = plan.request.k
+        result = SearchResult(distances, ids[:, :k].copy(), counters, self.origin)
         if plan.request.most_hits:
             counters[:, UNPROVEN] |= counters[:, HITS] == plan.request.most_hits
-        return self.with_columns(result)
+        return self.with_columns(result, ids[:, k:])
 
     def _is_small_batch(self, queries: np.ndarray) -> bool:
         """A large one is checked first, so that a bad last row is refused at once."""
@@ -198,12 +199,12 @@ class Querier:
             else:
                 request, given = replace(request, after=(float(distances[0, -1]), int(ids[0, -1]))), 0
 
-    def with_columns(self, result: Result) -> Result:
-        """Fetch the hits' keys and attributes, and count their pages."""
-        if self._has_columns:
+    def with_columns(self, result: Result, places: np.ndarray | None = None) -> Result:
+        """Fetch the hits' keys and attributes, and count their pages. Places save a look-up."""
+        if self.has_columns:
             ids = result.ids
             offsets = result.offsets if ids.ndim == 1 else np.arange(0, ids.size + 1, ids.shape[1])
-            details = self.snapshot.details(ids, offsets)
+            details = self.snapshot.details(ids, offsets, places)
             result.attach_columns(details, self.snapshot.has_keys)
             self.io.add_reads(result.counters, details.counters)
         return result

@@ -117,7 +117,7 @@ def _attributes(rows: int) -> pa.Table:
 def _build_and_change(
     path: Path, vectors: np.ndarray, labels: dict[str, Any], options: dict[str, Any]
 ) -> np.ndarray:
-    """Leave two segments, pending rows, and deletions of every kind. Returns which rows are live."""
+    """Leave two segments, pending rows, deletions and updates of every kind. Returns which rows are live."""
     ids, rows = labels["ids"], len(vectors)
     first, second, pending = slice(rows - 40), slice(rows - 40, rows - 10), slice(rows - 10, rows)
     on_file, recent, replaced = np.arange(0, 240, 8), np.array([1, 2, rows - 20, rows - 3]), [3, rows - 19]
@@ -134,7 +134,17 @@ def _build_and_change(
         index.add(stale[pending], **labels_of(pending))
         index.delete(ids[recent])
         index.upsert(vectors[replaced], ids=ids[replaced])
-    return ~np.isin(np.arange(rows), [*on_file, *recent])
+        live = ~np.isin(np.arange(rows), [*on_file, *recent])
+        # In a whole patch, in a sparse one, and as edits. Each hides a wrong value.
+        for name, step, most_bytes in (("year", 1, 0), ("site", 20, 0), ("depth", 3, 1 << 18)):
+            if "attributes" in labels:
+                changed = np.flatnonzero(live)[::-step]
+                with mock.patch.object(merging, "MAX_EDIT_BYTES", most_bytes):
+                    for source in (changed[::-1], changed):
+                        index.update(
+                            ids[changed], attributes=labels["attributes"].select([name]).take(source)
+                        )
+    return live
 
 
 def _write_index(path: Path, recipe: Recipe) -> None:

@@ -4,7 +4,10 @@
 
 Each trial copies a small index and forks a writer that makes a seeded series of commits, reporting
 each through a pipe once it has returned. After SIGKILL the index must verify, must hold the last
-acknowledged commit or the one after, and must have no litter after the next write.
+acknowledged commit or the one after, and must have no litter after the next write, nor any deleted
+value after `compact`. Any backup must hold a commit, and a reader must keep the one that it opened.
+
+With --upgrade, the writer instead brings an index of format 1 up to the current format.
 """
 
 import argparse
@@ -16,15 +19,21 @@ import time
 import traceback
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 import engine
-from tools.index_model import Change, Model, committed, litter
+from engine.catalog import merging
+from engine.settings import FORMAT_VERSION
+from tools.freeze_format import RELEASED
+from tools.index_model import Change, Model, back_up, backup_of, committed, litter
 
 COMMITS = 5
 
 
+# Lowered, so that a few thousand rows reach patches too.
+@patch.object(merging, "MAX_EDIT_BYTES", 4000)
 def run(folder: Path, start: int, count: int) -> tuple[Counter[str], list[str]]:
     """How the trials with these seeds ended, and a line for each that failed."""
     random, model, original = np.random.default_rng(0), Model(8), folder / "original"
@@ -41,6 +50,7 @@ def run(folder: Path, start: int, count: int) -> tuple[Counter[str], list[str]]:
         except Exception as error:
             failures.append(f"seed {seed}: {error!r}")
         shutil.rmtree(path)
+        shutil.rmtree(backup_of(path), ignore_errors=True)
     return outcomes, failures
 
 
@@ -49,7 +59,7 @@ def _warm_up(folder: Path, original: Path, model: Model) -> float:
     random, seconds = np.random.default_rng(0), 0.0
     for _ in range(2):
         path, state = Path(shutil.copytree(original, folder / "warm")), model.copy()
-        change = committed(state.upsert(random, 30), state.add(random, 30))
+        change = committed(state.upsert(random, 30), state.add(random, 30), state.update(random, 500))
         began = time.perf_counter()
         change(path)
         seconds = time.perf_counter() - began
@@ -66,11 +76,17 @@ def _trial(path: Path, model: Model, seed: int, pace: float) -> list[str]:
         changes.append(states[-1].random_change(random))
     # Commits take from under a millisecond to a merge's time, so the delay is drawn on a log scale.
     delay = pace * 10 ** random.uniform(-1.7, 0)
-    acknowledged = _write_and_kill(path, changes, int(random.integers(COMMITS - 1)), delay)
+    if random.integers(2):
+        back_up(path)
+    with engine.open(path) as reader:
+        acknowledged = _write_and_kill(path, changes, int(random.integers(COMMITS - 1)), delay)
+        model.check(reader)
 
-    report = engine.verify(path)
-    if not report.ok:
-        raise RuntimeError(report.problems[0])
+    _verify(path)
+    if backup_of(path).exists():
+        _verify(backup_of(path))
+        if not any(state.describes(backup_of(path)) for state in states[: acknowledged + 1]):
+            raise RuntimeError("the backup holds no commit")
     candidates = range(acknowledged, min(acknowledged + 1, COMMITS) + 1)
     reached = next((number for number in candidates if states[number].describes(path)), None)
     if reached is None:
@@ -89,7 +105,54 @@ def _trial(path: Path, model: Model, seed: int, pace: float) -> list[str]:
     with engine.open(path) as index:
         if litter(path) or len(index) != len(state.rows):
             raise RuntimeError(f"the next write was lost, or left {litter(path)}")
+    committed(lambda index: index.compact())(path)
+    back_up(path)
+    if remains := state.remains(path) | state.remains(backup_of(path)):
+        raise RuntimeError(f"{min(remains)} was deleted or replaced, and is still in a file")
     return outcomes
+
+
+def _verify(path: Path) -> None:
+    if not (report := engine.verify(path)).ok:
+        raise RuntimeError(report.problems[0])
+
+
+def run_upgrades(folder: Path, start: int, count: int) -> tuple[Counter[str], list[str]]:
+    """As `run`, for writers that compact an index with every kind of file that format 1 has."""
+    original, compact = RELEASED / "format1" / "grid-changed", committed(lambda index: index.compact())
+    expected, seconds = _contents(original), 0.0
+    for attempt in range(2):
+        path, began = Path(shutil.copytree(original, folder / f"warm{attempt}")), time.perf_counter()
+        compact(path)
+        seconds = time.perf_counter() - began
+    outcomes: Counter[str] = Counter()
+    failures = []
+    for seed in range(start, start + count):
+        path = Path(shutil.copytree(original, folder / "trial"))
+        try:
+            is_done = _write_and_kill(path, [compact], 0, seconds * np.random.default_rng(seed).uniform(0, 2))
+            _verify(path)
+            rows, formats = _contents(path)
+            if rows != expected[0] or formats not in [{FORMAT_VERSION}, *[expected[1]] * (not is_done)]:
+                raise RuntimeError(f"the index has other rows, or the formats {formats}")
+            outcomes[
+                "finished first" if is_done else "old state" if formats == expected[1] else "new state"
+            ] += 1
+            compact(path)
+            if litter(path) or _contents(path) != (expected[0], {FORMAT_VERSION}):
+                raise RuntimeError("the next compact did not finish the upgrade")
+        except Exception as error:
+            failures.append(f"seed {seed}: {error!r}")
+        shutil.rmtree(path)
+    return outcomes, failures
+
+
+def _contents(path: Path) -> tuple[list[object], set[int]]:
+    """All that an index with keys holds, and the formats of its catalog and segments."""
+    with engine.open(path) as index:
+        ids = np.sort(np.concatenate([np.asarray(chunk.ids) for chunk in index.chunks()]))
+        rows = [ids.tolist(), index.get(ids).tobytes(), index.keys_of(ids).tolist(), index.attributes(ids)]
+        return rows, {index.info.format_version, *(part.entry.format for part in index.snapshot.stored)}
 
 
 def _write_and_kill(path: Path, changes: list[Change], after: int, delay: float) -> int:
@@ -126,9 +189,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000, help="how many writers to kill")
+    parser.add_argument("--upgrade", action="store_true", help="kill them while they upgrade format 1")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        outcomes, failures = run(Path(folder), arguments.start, arguments.count)
+        outcomes, failures = (run_upgrades if arguments.upgrade else run)(
+            Path(folder), arguments.start, arguments.count
+        )
     print(*failures, f"{arguments.count} kills, {len(failures)} failures: {dict(outcomes)}", sep="\n")
     return 1 if failures else 0
 

@@ -3,7 +3,8 @@
     python -m tools.mutate_index --count 10000
 
 Each trial copies a small index that has every kind of file, damages one, and then verifies, queries,
-salvages and changes it. Trials run in a forked child, so that a crash or a hang is seen and survived.
+salvages, backs up and changes it. Trials run in a forked child, so
+that a crash or a hang is seen and survived.
 """
 
 import argparse
@@ -23,7 +24,7 @@ import numpy as np
 import engine
 from engine.catalog import Store, merging
 from engine.catalog.folder import CATALOG
-from tools.index_model import Model, WrongAnswerError, committed
+from tools.index_model import Model, WrongAnswerError, back_up, backup_of, committed, rows_in
 
 HANG_SECONDS = 60
 PAGE = 4096
@@ -38,13 +39,21 @@ class Sample(NamedTuple):
 
 
 def make_sample(path: Path, dimensions: int, tree: str) -> Sample:
-    """Two segments, old and recent deletions, pending rows, and older commits to fall back to."""
+    """Two segments, changes and deletions of every kind, pending rows, and older commits to fall back to."""
     random, model = np.random.default_rng(dimensions), Model(dimensions)
     model.build(random, 1500, tree=tree, block_size=512)(path)
     with patch.multiple(merging, MAX_PENDING_ROWS=100, MAX_RECENT_DELETIONS=50):
         committed(model.add(random, 200), model.delete(random, 100))(path)
+    with patch.multiple(merging, MAX_EDIT_BYTES=500):
+        committed(*(model.update(random, count) for count in (900, 900, 100, 100)))(path)
     for _ in range(3):
-        committed(model.add(random, 12), model.upsert(random, 3), model.delete(random, 4))(path)
+        changes = (
+            model.add(random, 12),
+            model.upsert(random, 3),
+            model.delete(random, 4),
+            model.update(random, 9),
+        )
+        committed(*changes)(path)
     return Sample(path, model, list(model.checks()))
 
 
@@ -108,6 +117,12 @@ def examine(path: Path, sample: Sample) -> str:
         raise WrongAnswerError("a query met damage that verify did not report")
     _salvage(path, sample.model)
     with suppress(engine.CorruptIndexError):
+        shutil.rmtree(backup_of(path), ignore_errors=True)
+        back_up(path)
+        with engine.open(backup_of(path), on_damage=_refuse) as copy:
+            if rows_in(copy.chunks()) != sample.model.rows:
+                _refuse("it holds other rows")
+    with suppress(engine.CorruptIndexError):
         victim = min(sample.model.rows)
         committed(lambda index: index.delete([victim]))(path)
         with engine.open(path) as index:
@@ -118,26 +133,24 @@ def examine(path: Path, sample: Sample) -> str:
     return "right answers, harmless" if report.ok else "right answers, reported by verify"
 
 
+def _refuse(fault: str) -> None:
+    raise WrongAnswerError(f"a backup succeeded, but {fault}")
+
+
 def _salvage(path: Path, model: Model) -> None:
     """Rows may be missing only if a loss is reported, and out of date only if the report says so."""
     losses: list[str] = []
     snapshot = Store(path, on_damage=losses.append).snapshot
-    chunks, saved = list(snapshot.chunks(losses.append)), 0
+    saved = rows_in(snapshot.chunks(losses.append))
     if any("spare copy" in loss for loss in losses):
         return
-    for chunk in chunks:
-        assert chunk.ids is not None and chunk.keys is not None and chunk.attributes is not None
-        labels = zip(chunk.keys.to_pylist(), chunk.attributes["year"].to_pylist(), strict=True)
-        for id_, vector, label in zip(chunk.ids.tolist(), chunk.vectors.tolist(), labels, strict=True):
-            row = model.rows.get(id_)
-            if (
-                row is None
-                or tuple(vector) != row.vector
-                or (label != row[1:] and not (losses and label == (None, None)))
-            ):
-                raise WrongAnswerError(f"salvage gave a wrong row for id {id_}")
-        saved += len(chunk.ids)
-    if saved != len(model.rows) and not losses:
+    for id_, row in saved.items():
+        true = model.rows.get(id_)
+        if true is None or any(
+            got != value and not (losses and got is None) for got, value in zip(row, true, strict=True)
+        ):
+            raise WrongAnswerError(f"salvage gave a wrong row for id {id_}")
+    if len(saved) != len(model.rows) and not losses:
         raise WrongAnswerError("salvage lost rows and did not say so")
 
 

@@ -5,6 +5,7 @@ arrays: those wait until somebody asks for the columns.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.arrays import ByteArray, IntArray
 from engine.attributes.kernels import require_gatherable
@@ -20,9 +21,6 @@ from engine.pager.file import Reader, begin_reading
 from engine.pager.reading import copy_out, read_page
 from engine.pager.state import PageFile, pages_under, refuse
 
-TAKEN = -2
-"""Replaces a wanted id once its row has been found."""
-
 # Room for this much is made without first counting how much is needed.
 _MOST_SPARE_BYTES = 1 << 20
 
@@ -32,9 +30,8 @@ class Layout(Struct):
 
     rows: int
     record_bytes: int
-    first_id: int
     by_id: Longs
-    """The shape of the look-up. If it is empty, the ids count up from `first_id`."""
+    """The shape of the look-up that a table of format 1 may have. Its rows are then wanted by id."""
     heap_start: int
     heap_bytes: int
     spans: Longs
@@ -42,13 +39,11 @@ class Layout(Struct):
 
 
 @inline
-def _row_of(reader: Reader, layout: Layout, row_id: int) -> int:
-    """Or a negative number, if the table lacks this id."""
-    if row_id < 0:
-        return -1
+def _row_of(reader: Reader, layout: Layout, wanted: int, first: int) -> int:
+    """Or a negative number, if the table lacks it. Row 0 is wanted as `first`."""
     if len(layout.by_id):
-        return find_record(reader, layout.by_id, row_id, 0)
-    return row_id - layout.first_id if row_id - layout.first_id < layout.rows else -1
+        return find_record(reader, layout.by_id, wanted, 0) if wanted >= 0 else -1
+    return wanted - first if wanted - first < layout.rows else -1
 
 
 @inline
@@ -96,13 +91,13 @@ def _copy_heap(
     layout: Layout,
     offsets: Longs,
     counters: Longs,
-    places: Longs,
+    held: Longs,
     records: Bytes,
     heap: Bytes,
 ) -> None:
-    """One column after another. Each takes the spare end of `places` to remember how far it has come."""
-    columns, copied, filled = len(layout.spans), places[len(places) - 1], 0
-    ends = subspan(places, len(places) - 1 - columns, columns)
+    """One column after another. Each takes the spare end of `held` to remember how far it has come."""
+    columns, copied, filled = len(layout.spans), held[len(held) - 1], 0
+    ends = subspan(held, len(held) - 1 - columns, columns)
     for column in range(columns):
         ends[column] = filled
         for record in range(copied):
@@ -110,7 +105,7 @@ def _copy_heap(
     record = 0
     for query in range(len(offsets) - 1):
         _count_for(reader, counters, query)
-        while record < copied and places[record] < offsets[query + 1]:
+        while record < copied and held[record] < offsets[query + 1]:
             for column in range(columns):
                 start, length = _span(layout, records, record, column)
                 out = subspan(heap, ends[column], length)
@@ -125,94 +120,93 @@ def _copy_rows(
     reader: Reader,
     layout: Layout,
     wanted: Longs,
+    first: int,
     offsets: Longs,
     counters: Longs,
-    places: Longs,
+    held: Longs,
     records: Bytes,
     heap: Bytes,
 ) -> int:
     """Returns the bytes that they have in the heap, which are copied only if they fit.
 
-    The last of `places` is set to their number. A second call, with no ids, copies the heap alone.
+    The last of `held` is set to their number. A second call, which wants none, copies the heap alone.
     """
     file, size, heap_bytes, copied = begin_reading(reader, False), layout.record_bytes, 0, 0
     for query in range(len(offsets) - 1 if len(wanted) else 0):
         _count_for(reader, counters, query)
-        first = copied
-        for place in range(offsets[query], offsets[query + 1]):
-            row = _row_of(reader, layout, wanted[place])
+        before = copied
+        for hit in range(offsets[query], offsets[query + 1]):
+            row = _row_of(reader, layout, wanted[hit], first)
             if row >= 0:
                 _expect(file, row * size, size)
-                places[copied], wanted[place] = place, row
+                held[copied] = hit
                 copied += 1
-        for record in range(first, copied):
-            row, wanted[places[record]] = wanted[places[record]], TAKEN
+        for record in range(before, copied):
+            row = _row_of(reader, layout, wanted[held[record]], first)
             heap_bytes += _copy_record(reader, layout, row, subspan(records, record * size, size))
-        places[len(places) - 1] = copied
+        held[len(held) - 1] = copied
     _count_for(reader, counters, -1)
     if len(layout.spans) and heap_bytes <= len(heap):
-        _copy_heap(reader, layout, offsets, counters, places, records, heap)
+        _copy_heap(reader, layout, offsets, counters, held, records, heap)
     return heap_bytes
 
 
 @EntryPoint
-def _weigh(reader: Reader, layout: Layout, ids: Longs, record: Bytes, weights: Longs) -> None:
+def _find_unreadable(
+    reader: Reader, layout: Layout, wanted: Longs, first: int, record: Bytes, is_unreadable: Bytes
+) -> None:
     file = begin_reading(reader, True)
-    for index in range(len(ids)):
-        file.failed_page, weights[index] = -1, -1
-        row = _row_of(reader, layout, ids[index])
-        if row < 0 or file.failed_page >= 0:
-            continue
-        weight = layout.record_bytes + _copy_record(reader, layout, row, record)
-        for column in range(len(layout.spans) if file.failed_page < 0 else 0):
-            start, length = _span(layout, record, 0, column)
-            first, last = pages_under(file, layout.heap_start + start, length)
-            for page in range(first, last + 1 if length else first):
-                read_page(file, reader.tally, reader.cursor, page)
-        if file.failed_page < 0:
-            weights[index] = weight
+    for index in range(len(wanted)):
+        file.failed_page = -1
+        row = _row_of(reader, layout, wanted[index], first)
+        if row >= 0 and file.failed_page < 0:
+            _copy_record(reader, layout, row, record)
+            for column in range(len(layout.spans) if file.failed_page < 0 else 0):
+                start, length = _span(layout, record, 0, column)
+                low, high = pages_under(file, layout.heap_start + start, length)
+                for page in range(low, high + 1 if length else low):
+                    read_page(file, reader.tally, reader.cursor, page)
+        is_unreadable[index] = file.failed_page >= 0
 
 
 class Excerpts:
     """Copies rows out of one file. Safe to share among threads."""
 
-    def __init__(self, file: BlockFile, record_bytes: int, spans: list[int], by_id: bool) -> None:
-        """Unless `by_id`, rows are asked for by their numbers."""
+    def __init__(self, file: BlockFile, record_bytes: int, spans: list[int]) -> None:
         about = file.description
         self._pages, self._record_bytes, self._columns = file.pages, record_bytes, len(spans)
         self._usual_heap_bytes = 2 * about["heap_bytes"] // max(about["rows"], 1) + 1 if spans else 0
         self._layout = Layout(
             rows=about["rows"],
             record_bytes=record_bytes,
-            first_id=(about["first_id"] or 0) if by_id else 0,
-            by_id=np.array(about["by_id"] or [] if by_id else [], np.int64),
+            by_id=np.array(about.get("by_id") or [], np.int64),
             heap_start=about["heap_block"] * file.block_size,
             heap_bytes=about["heap_bytes"],
             spans=np.array(spans, np.int64),
         )
 
     def take(
-        self, wanted: IntArray, offsets: IntArray, counters: IntArray
+        self, wanted: IntArray, first: int, offsets: IntArray, counters: IntArray
     ) -> tuple[IntArray, ByteArray, ByteArray]:
-        """As `Table.take`. Returns the places found, their records, and their heap."""
-        room, layout = len(wanted), self._layout
+        """Which of the wanted rows are here, their records, and their heap."""
+        room, call = len(wanted), self._pages.call
         if room * self._record_bytes > _MOST_SPARE_BYTES:  # nearly all may be padding
-            room = int(np.count_nonzero(wanted >= 0))
-        places, records = (
+            room = int(np.count_nonzero(wanted >= first))
+        held, records = (
             np.zeros(room + self._columns + 1, np.int64),
             np.empty(room * self._record_bytes, np.uint8),
         )
         heap = np.empty(min(room * self._usual_heap_bytes, _MOST_SPARE_BYTES), np.uint8)
-        size = self._pages.call(_copy_rows, layout, wanted, offsets, counters, places, records, heap)
+        size = call(_copy_rows, self._layout, wanted, first, offsets, counters, held, records, heap)
         if size > len(heap):
             require_gatherable(size, self._columns)
             heap = np.empty(size, np.uint8)
-            self._pages.call(_copy_rows, layout, wanted[:0], offsets, counters, places, records, heap)
-        copied = places.item(-1)
-        return places[:copied], records[: copied * self._record_bytes], heap[:size]
+            call(_copy_rows, self._layout, wanted[:0], first, offsets, counters, held, records, heap)
+        copied = held.item(-1)
+        return held[:copied], records[: copied * self._record_bytes], heap[:size]
 
-    def weights(self, ids: IntArray) -> IntArray:
-        """The bytes that each id's columns take, or -1 where they are absent or lie in a damaged block."""
-        weights, record = np.empty(len(ids), np.int64), np.empty(self._record_bytes, np.uint8)
-        self._pages.call(_weigh, self._layout, np.ascontiguousarray(ids), record, weights)
-        return weights
+    def unreadable(self, wanted: IntArray, first: int) -> NDArray[np.bool_]:
+        """Whether each row is here, and needs a damaged block."""
+        flags, record = np.empty(len(wanted), np.bool_), np.empty(self._record_bytes, np.uint8)
+        self._pages.call(_find_unreadable, self._layout, np.ascontiguousarray(wanted), first, record, flags)
+        return flags

@@ -116,10 +116,12 @@ class Lookup:
     def __init__(self, pages: PagedFile, shape: LookupShape) -> None:
         self._pages, self._shape, self._tree = pages, shape, np.array(shape)
 
-    def records_of(self, values: IntArray, skipped: int = 0) -> IntArray:
+    def records_of(self, values: IntArray, skipped: int = 0, reader: Reader | None = None) -> IntArray:
         """As `find_record`, for each value."""
         records = np.empty(len(values), np.int64)
-        self._pages.call(_find_records, self._tree, np.ascontiguousarray(values), skipped, records)
+        self._pages.call(
+            _find_records, self._tree, np.ascontiguousarray(values), skipped, records, reader=reader
+        )
         return records
 
     def repeated(self) -> Iterator[IntArray]:

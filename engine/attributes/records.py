@@ -1,6 +1,6 @@
 """Arrow columns to and from fixed-size records, one for each row.
 
-A record holds the row's id, a byte for each column that says whether it has a value, and the values.
+A record holds a byte for each column that says whether it has a value, and the values.
 Text, bytes and nested values lie in a heap, and the record holds their start and length. A row thus
 costs one block, and one more for each such column, however many columns there are.
 """
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from engine.arrays import ByteArray, IntArray
+from engine.arrays import ByteArray
 from engine.attributes import buffers, nested
 from engine.attributes.buffers import Storage
 from engine.attributes.kernels import require_gatherable
@@ -25,12 +25,12 @@ _IN_HEAP = (Storage.BYTES, Storage.LIST, Storage.STRUCT)
 class RecordFormat:
     """The records of one schema."""
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, has_ids: bool = False) -> None:
         self.schema = schema
         self._types = schema.types
         self._storage = [Storage.of(kind) for kind in self._types]
         self.heap_columns = [n for n, s in enumerate(self._storage) if s in _IN_HEAP]
-        fields: list[tuple[Any, ...]] = [("id", "<i8"), ("valid", "?", (len(schema),))]
+        fields: list[tuple[Any, ...]] = [("id", "<i8")] * has_ids + [("valid", "?", (len(schema),))]
         for number, storage in enumerate(self._storage):
             if number in self.heap_columns:
                 fields += [(f"start{number}", "<i8"), (f"length{number}", "<i4")]
@@ -39,10 +39,9 @@ class RecordFormat:
                 fields.append((f"value{number}", f"<u{width}" if width in (1, 2, 4, 8) else f"V{width}"))
         self.dtype = np.dtype(fields)
 
-    def pack(self, ids: IntArray, batch: pa.RecordBatch, to_heap: Callable[[ByteArray], int]) -> Records:
+    def pack(self, batch: pa.RecordBatch, to_heap: Callable[[ByteArray], int]) -> Records:
         """The records of one or more rows. `to_heap` stores bytes and returns where they start."""
-        records = np.zeros(len(ids), self.dtype)
-        records["id"] = ids
+        records = np.zeros(len(batch), self.dtype)
         for number, (storage, values) in enumerate(zip(self._storage, batch.columns, strict=True)):
             if storage is Storage.NOTHING:
                 continue

@@ -7,7 +7,7 @@ digits. So old rows always fit the latest schema.
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
 
 import numpy as np
@@ -101,6 +101,11 @@ def widen(schema: pa.Schema, has_keys: bool, wants_keys: bool, given: pa.Schema 
     notes = {name: {_ORDER: json.dumps(order)} for name, order in orders.items() if order is not None}
     fields = [pa.field(name, kind, metadata=notes.get(name)) for name, kind in kinds.items()]
     return pa.schema([pa.field(KEY, pa.string())] * wants_keys + fields)
+
+
+def narrowed(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
+    """Some columns of a schema."""
+    return pa.schema([schema.field(name) for name in names])
 
 
 def assemble(

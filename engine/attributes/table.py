@@ -1,35 +1,66 @@
-"""A part's keys and attributes: in a table file for a segment, in memory for pending rows."""
+"""Some columns of some of a part's positions: in a block file, or in memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from hashlib import blake2b
 from itertools import count, pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from engine.arrays import ByteArray, IntArray
-from engine.attributes.buffers import arrow_integers, string_bytes
-from engine.attributes.excerpts import TAKEN, Excerpts
-from engine.attributes.lookup import Lookup, LookupShape, places_in
+from engine.arrays import IntArray
+from engine.attributes.buffers import arrow_integers, fixed_bytes, string_bytes
+from engine.attributes.excerpts import Excerpts
+from engine.attributes.lookup import Lookup, LookupShape
 from engine.attributes.records import RecordFormat, Records
-from engine.attributes.schema import decode
+from engine.attributes.schema import KEY, decode
 from engine.pager.blocks import BlockFile
-from engine.pager.counter import IO_COUNTERS
-from engine.pager.file import Reader, Reads
+from engine.pager.file import PagedFile, Reader, Reads
+from engine.segment import Segment
 
 SCAN_BYTES = 8 << 20
 
+Layer = tuple[IntArray, pa.RecordBatch]
+"""Which of some wanted rows a table holds, ascending, and their columns."""
 
-class Excerpt(NamedTuple):
-    """The wanted rows that a table holds."""
+
+class Hits(NamedTuple):
+    """Query i has those from `offsets[i]` to the next, and its reads are added to `counters[i]`."""
 
     places: IntArray
-    """Among the wanted ids, ascending."""
-    decode: Callable[[], pa.RecordBatch]
-    """Gives their columns, without reading any file."""
+    """Negative for padding."""
+    ids: IntArray
+    offsets: IntArray
+    counters: IntArray
+
+
+class Fetched(NamedTuple):
+    """Rows whose values in the heap are not read yet."""
+
+    heap_bytes: IntArray | None
+    batch: Callable[[slice], pa.RecordBatch]
+
+
+class Readers(ExitStack):
+    """A reader for each file that some work needs. Their distinct pages are added to `reads` at the end."""
+
+    def __init__(self, reads: Reads | None = None) -> None:
+        super().__init__()
+        self._reads = reads
+        self._readers: dict[PagedFile, Reader] = {}
+
+    def of(self, pages: PagedFile) -> Reader | None:
+        if self._reads is not None and pages not in self._readers:
+            self._readers[pages] = self.enter_context(pages.counting(self._reads))
+        return self._readers.get(pages)
+
+
+UNCOUNTED = Readers()
 
 
 def hash_keys(keys: pa.Array) -> IntArray:
@@ -40,130 +71,111 @@ def hash_keys(keys: pa.Array) -> IntArray:
     return np.frombuffer(b"".join(digests), "<i8")
 
 
-class Table(Protocol):
-    """The columns of rows with distinct ids and keys. Immutable, and safe to share among threads."""
+class Table(ABC):
+    """Immutable, and safe to share among threads. Without `positions`, row i is that of position i."""
 
-    schema: pa.Schema
-    blocks: int
-    lookup_blocks: int
-    """How many blocks it takes to find an id, or learn that it is absent."""
-    row_blocks: int
-    """The most blocks that one row's columns cover."""
+    record_bytes = blocks = 0
+    row_blocks = 0
+    """The most blocks that it takes to find one row and copy it."""
 
-    def take(self, wanted: IntArray, offsets: IntArray, counters: IntArray) -> Excerpt:
-        """Copy the rows held here, and mark their ids TAKEN. Negative ids are passed over.
+    def __init__(self, schema: pa.Schema, rows: int, positions: IntArray | None) -> None:
+        self.schema, self.rows, self.positions = schema, rows, positions
+        self.numbers = {name: number for number, name in enumerate(schema.names)}
+        self.tag = object()
+        """Stands for the table in a cache, which must not keep its file mapped."""
 
-        Query i wants `wanted[offsets[i]:offsets[i + 1]]`, and its reads are added to `counters[i]`.
-        """
+    def rows_at(self, positions: IntArray, readers: Readers = UNCOUNTED) -> IntArray:
+        """Each position's row, or -1."""
+        if self.positions is None:
+            return positions
+        rows = self.positions.searchsorted(positions)
+        rows[self.positions.take(rows, mode="clip") != positions] = -1
+        return rows
 
-    def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
-        """Each key's id, or -1."""
+    def covers(self, segment: Segment) -> bool:
+        """Whether its rows fit this segment's positions."""
+        if self.positions is None:
+            return self.rows == segment.positions
+        return bool((np.diff(self.positions, prepend=-1, append=segment.positions) > 0).all())
 
-    def scan(
-        self, names: Sequence[str], reads: Reads | None = None
-    ) -> Iterator[tuple[IntArray, list[pa.Array]]]:
-        """All rows, in pieces: their ids and the named columns. At the end, `reads` has the count."""
+    def unreadable(self, positions: IntArray) -> NDArray[np.bool_]:
+        """Whether each position's values lie in a damaged block."""
+        return np.zeros(len(positions), np.bool_)
+
+    @abstractmethod
+    def fetch(self, rows: IntArray, names: Sequence[str], readers: Readers = UNCOUNTED) -> Fetched: ...
+
+    @abstractmethod
+    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer]:
+        """Copy the hits that are held here. The function that decodes them reads no file."""
+
+    @abstractmethod
+    def positions_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
+        """Each key's position, or -1."""
 
 
-def _take_rows(batch: pa.RecordBatch, rows: IntArray) -> pa.RecordBatch:
-    return batch.take(arrow_integers(rows))
-
-
-class MemoryTable:
-    """A `Table` that needs no blocks."""
-
-    blocks = lookup_blocks = row_blocks = 0
-
-    def __init__(self, ids: IntArray, batch: pa.RecordBatch) -> None:
-        self.schema = batch.schema
+class MemoryTable(Table):
+    def __init__(self, batch: pa.RecordBatch, positions: IntArray | None = None) -> None:
+        super().__init__(batch.schema, batch.num_rows, positions)
         self.batch = batch
-        self._ids = ids
 
-    def take(self, wanted: IntArray, offsets: IntArray, counters: IntArray) -> Excerpt:
-        rows = places_in(self._ids, wanted)
-        places = (rows >= 0).nonzero()[0]
-        wanted[places] = TAKEN
-        return Excerpt(places, partial(_take_rows, self.batch, rows[places]))
+    @property
+    def whole(self) -> Layer:
+        return np.arange(self.rows) if self.positions is None else self.positions, self.batch
 
-    def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
+    def fetch(self, rows: IntArray, names: Sequence[str], readers: Readers = UNCOUNTED) -> Fetched:
+        return Fetched(None, lambda at: self.batch.select(names).take(arrow_integers(rows[at])))
+
+    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer]:
+        return partial(self._layer, hits.places, first_place)
+
+    def _layer(self, places: IntArray, first_place: int) -> Layer:
+        rows = self.rows_at(places - first_place)
+        held = np.flatnonzero((rows >= 0) & (rows < self.rows))
+        return held, self.batch.take(arrow_integers(rows[held]))
+
+    def positions_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
         held = self.batch.column(0)
         if len(keys) < len(held) and not pc.is_in(held, keys).true_count:
             return np.full(len(keys), -1)
-        rows = [-1 if row is None else row for row in pc.index_in(keys, held).to_pylist()]
-        return np.append(self._ids, -1)[rows]
-
-    def scan(
-        self, names: Sequence[str], reads: Reads | None = None
-    ) -> Iterator[tuple[IntArray, list[pa.Array]]]:
-        yield self._ids, [self.batch.column(name) for name in names]
+        return np.array([-1 if row is None else row for row in pc.index_in(keys, held).to_pylist()], np.int64)
 
 
-class FileTable:
-    """A `Table` in a block file."""
-
-    def __init__(self, file: BlockFile) -> None:
-        about = file.description
-        self.schema = decode(about["schema"])
-        self.rows: int = about["rows"]
-        self.path = file.path
-        self.blocks = file.blocks
-        self._pages = file.pages
-        self._format = RecordFormat(self.schema)
-        self._size = self._format.dtype.itemsize
+class FileTable(Table):
+    def __init__(self, file: BlockFile, has_ids: bool = False) -> None:
+        about, positions = file.description, None
+        if (block := about.get("positions_block")) is not None:
+            positions = (
+                file.pages.read(block * file.block_size, 4 * about["rows"]).view("<u4").astype(np.int64)
+            )
+        super().__init__(decode(about["schema"]), about["rows"], positions)
+        self.path, self.blocks, self._pages = file.path, file.blocks, file.pages
+        self._format = RecordFormat(self.schema, has_ids)
+        self.record_bytes = self._format.dtype.itemsize
         self._heap_start: int = about["heap_block"] * file.block_size
         self._by_key = Lookup(file.pages, LookupShape(*about["by_key"])) if about["by_key"] else None
         spans = [self._format.span_offset(column) for column in self._format.heap_columns]
-        self._excerpts = Excerpts(file, self._size, spans, by_id=True)
-        self._bare_excerpts = Excerpts(file, self._size, [], by_id=True)
-        self._key_excerpts = Excerpts(file, self._size, spans[:1], by_id=False)
-        self.lookup_blocks = LookupShape(*about["by_id"]).height if about["by_id"] else 0
-        lengths = (self._size, *about["longest"])
+        self._excerpts = Excerpts(file, self.record_bytes, spans)
+        lengths = (self.record_bytes, *about["longest"])
         self.row_blocks = sum(1 - (1 - length) // file.block_size for length in lengths if length)
 
-    def take(self, wanted: IntArray, offsets: IntArray, counters: IntArray) -> Excerpt:
-        places, records, heap = self._excerpts.take(wanted, offsets, counters)
-        return Excerpt(places, partial(self._format.batch_of, records, heap))
+    def fetch(self, rows: IntArray, names: Sequence[str], readers: Readers = UNCOUNTED) -> Fetched:
+        reader, columns = readers.of(self._pages), [self.numbers[name] for name in names]
+        records = self._records(rows, reader)
+        lengths = [records[f"length{each}"] for each in columns if each in self._format.heap_columns]
 
-    def ids_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
-        ids, places = np.full(len(keys), -1), np.arange(len(keys))
-        # A key whose hash leads to another key's record tries the next with that hash.
-        for skipped in count() if self._by_key else ():
-            assert self._by_key is not None
-            rows = self._by_key.records_of(hashes[places], skipped)
-            if not len(places := places[rows >= 0]):
-                break
-            records, held = self._keys_at(rows[rows >= 0])
-            equal = np.array(pc.equal(held, keys.take(arrow_integers(places))).to_pylist())
-            ids[places[equal]] = records["id"][equal]
-            if not len(places := places[~equal]):
-                break
-        return ids
+        def batch(at: slice) -> pa.RecordBatch:
+            arrays = [self._column(records[at], each, reader) for each in columns]
+            return pa.RecordBatch.from_arrays(arrays, names)
 
-    def scan(
-        self, names: Sequence[str], reads: Reads | None = None
-    ) -> Iterator[tuple[IntArray, list[pa.Array]]]:
-        columns = [self.schema.get_field_index(name) for name in names]
-        in_heap, step = (
-            [each for each in columns if each in self._format.heap_columns],
-            SCAN_BYTES // self._size + 1,
+        return Fetched(sum(lengths, np.zeros(len(rows), np.int64)) if lengths else None, batch)
+
+    def _records(self, rows: IntArray, reader: Reader | None = None) -> Records:
+        return self._pages.gather(rows * self.record_bytes, self.record_bytes, reader).view(
+            self._format.dtype
         )
-        with self._pages.counting(reads or Reads()) as reader:
-            for start in range(0, self.rows, step):
-                content = self._pages.read(
-                    start * self._size, min(step, self.rows - start) * self._size, reader
-                )
-                records = content.view(self._format.dtype)
-                # Long values may lie together, so the pieces are cut by their real sizes.
-                sizes = np.cumsum(
-                    sum((records[f"length{each}"] for each in in_heap), np.zeros(len(records), np.int64))
-                )
-                for first, last in pairwise(
-                    [0, *(np.flatnonzero(np.diff(sizes // SCAN_BYTES)) + 1), len(records)]
-                ):
-                    piece = records[first:last]
-                    yield piece["id"].copy(), [self._column(piece, each, reader) for each in columns]
 
-    def _column(self, records: Records, column: int, reader: Reader) -> pa.Array:
+    def _column(self, records: Records, column: int, reader: Reader | None) -> pa.Array:
         heap = np.empty(0, np.uint8)
         if column in self._format.heap_columns:
             heap = self._pages.gather(
@@ -171,26 +183,49 @@ class FileTable:
             )
         return self._format.unpack(records, column, heap)
 
-    def weights(self, ids: IntArray) -> IntArray:
-        return self._excerpts.weights(ids)
+    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer]:
+        if self.positions is None:
+            return self._take(hits, hits.places, first_place)
+        return self._take(hits, self.rows_at(hits.places - first_place), 0)
 
-    def finds(self, ids: IntArray) -> bool:
-        """Whether the look-up leads each of these ids to its own record."""
-        return np.array_equal(self._records(self._bare_excerpts, ids)[0]["id"], ids)
+    def _take(self, hits: Hits, wanted: IntArray, first: int) -> Callable[[], Layer]:
+        return partial(
+            _decoded, self._format, *self._excerpts.take(wanted, first, hits.offsets, hits.counters)
+        )
+
+    def unreadable(self, positions: IntArray) -> NDArray[np.bool_]:
+        return self._excerpts.unreadable(self.rows_at(positions), 0)
+
+    def positions_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
+        found, open_keys = np.full(len(keys), -1), np.arange(len(keys))
+        # A key whose hash leads to another key's record tries the next with that hash.
+        for skipped in count() if self._by_key else ():
+            assert self._by_key is not None
+            rows = self._by_key.records_of(hashes[open_keys], skipped)
+            if not len(open_keys := open_keys[rows >= 0]):
+                break
+            rows = rows[rows >= 0]
+            equal = fixed_bytes(pc.equal(self._keys_at(rows), keys.take(arrow_integers(open_keys)))).view(
+                bool
+            )
+            found[open_keys[equal]] = rows[equal]
+            if not len(open_keys := open_keys[~equal]):
+                break
+        return found
 
     def repeated_key(self) -> str | None:
         """A key that two rows share, if there is one."""
         for suspects in self._by_key.repeated() if self._by_key else ():
-            records, keys = self._keys_at(suspects)
-            if (is_second := self.ids_of(keys, hash_keys(keys)) != records["id"]).any():
+            keys = self._keys_at(suspects)
+            if (is_second := self.positions_of(keys, hash_keys(keys)) != suspects).any():
                 return str(keys[int(is_second.argmax())].as_py())
         return None
 
-    def _records(self, excerpts: Excerpts, wanted: IntArray) -> tuple[Records, ByteArray]:
-        offsets, counters = np.array([0, len(wanted)]), np.zeros(IO_COUNTERS, np.int64)
-        _, content, heap = excerpts.take(wanted.copy(), offsets, counters)
-        return content.view(self._format.dtype), heap
+    def _keys_at(self, rows: IntArray) -> pa.Array:
+        return self._column(self._records(rows), self.numbers[KEY], None)
 
-    def _keys_at(self, rows: IntArray) -> tuple[Records, pa.Array]:
-        records, heap = self._records(self._key_excerpts, rows)
-        return records, self._format.unpack(records, 0, heap)
+
+def _decoded(
+    form: RecordFormat, held: IntArray, records: NDArray[np.uint8], heap: NDArray[np.uint8]
+) -> Layer:
+    return held, form.batch_of(records, heap)

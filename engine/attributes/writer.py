@@ -1,13 +1,15 @@
-"""Writes a table file in one pass: records, heap, the look-up by id, the look-up by key."""
+"""Writes a table file in one pass: records, heap, and then a look-up by key or a patch's positions."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from engine.arrays import ByteArray, IntArray
-from engine.attributes.lookup import LookupShape, write_lookup
+from engine.attributes.buffers import validity
+from engine.attributes.lookup import write_lookup
 from engine.attributes.records import RecordFormat
 from engine.attributes.schema import encode
 from engine.attributes.table import SCAN_BYTES, FileTable, hash_keys
@@ -17,79 +19,60 @@ from engine.segment.sorting import PAIR_BYTES, sorted_records
 from engine.segment.spool import Spool, records_of
 from engine.system import files
 
-_PAIRS_HELD = 1 << 18  # In bytes. A small table then needs no scratch files for its look-ups.
+_PAIRS_HELD = 1 << 21  # In bytes. A small table then needs no scratch files for its look-up.
+_MOST_ROWS_AT_ONCE = 1 << 16
 
 
-class TableWriter:
-    """Takes rows' columns in any order of id. Its files are closed when `resources` is."""
+def write_table(
+    path: Path,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    block_size: int,
+    memory: int,
+    *,
+    has_keys: bool = False,
+    positions: IntArray | None = None,
+) -> int:
+    """Write and sync one or more rows, and return the file's checksum. Scratch files go beside it."""
+    form, rows = RecordFormat(schema), 0
+    longest = [0] * len(form.heap_columns)
+    with (
+        files.OutputFile(path) as output,
+        files.OutputFile(path.with_name("heap")) as heap,
+        closing(Spool(path.parent, PAIR_BYTES, _PAIRS_HELD)) as hashes,
+    ):
 
-    def __init__(self, path: Path, schema: pa.Schema, has_keys: bool, block_size: int, resources: ExitStack):
-        self._path = path
-        self._format = RecordFormat(schema)
-        self._has_keys = has_keys
-        self._blocks = BlockFileWriter(resources.enter_context(files.OutputFile(path)), block_size)
-        self._heap = resources.enter_context(files.OutputFile(path.with_name("heap")))
-        self._ids, self._hashes = (
-            resources.enter_context(closing(Spool(path.parent, PAIR_BYTES, _PAIRS_HELD))) for _ in range(2)
-        )
-        self._rows = 0
-        self._first_id: int | None = None
-        """While ids count up by one, the first of them: a record is then found by subtraction."""
-        self._longest = [0] * len(self._format.heap_columns)
+        def to_heap(data: ByteArray) -> int:
+            heap.write(data)
+            return heap.position - len(data)
 
-    def append(self, ids: IntArray, batch: pa.RecordBatch) -> None:
-        """Add some rows."""
-        row_bytes = max(self._format.dtype.itemsize, batch.nbytes // max(1, len(ids)))
-        step = max(1, min(1 << 16, SCAN_BYTES // row_bytes))
-        for start in range(0, len(ids), step):
-            self._append(ids[start : start + step], batch.slice(start, step))
-
-    def finish(self, memory: int) -> int:
-        """Complete and sync the file, which has at least one row, and return its checksum."""
-        self._blocks.end_block()
-        heap_block = self._blocks.blocks
-        for start in range(0, self._heap.position, SCAN_BYTES):
-            self._blocks.write(np.fromfile(self._heap.path, np.uint8, SCAN_BYTES, offset=start))
-        checksum = self._blocks.finish(
-            {
-                "schema": encode(self._format.schema),
-                "rows": self._rows,
-                "heap_block": heap_block,
-                "heap_bytes": self._heap.position,
-                "longest": self._longest,
-                "first_id": self._first_id,
-                "by_id": self._lookup(self._ids, memory) if self._first_id is None else None,
-                "by_key": self._lookup(self._hashes, memory) if self._has_keys else None,
-            }
-        )
-        repeated = FileTable(BlockFile(self._path, checksum)).repeated_key()
-        if repeated is not None:
-            raise repeated_key_error(repeated)
-        return checksum
-
-    def _append(self, ids: IntArray, batch: pa.RecordBatch) -> None:
-        numbers = np.arange(self._rows, self._rows + len(ids))
-        if not self._rows:
-            self._first_id = int(ids[0])
-        if self._first_id is not None and (ids - numbers != self._first_id).any():
-            self._first_id = None
-        records = self._format.pack(ids, batch, self._to_heap)
-        for place, column in enumerate(self._format.heap_columns):
-            self._longest[place] = max(self._longest[place], int(records[f"length{column}"].max()))
-        self._blocks.write(records)
-        self._ids.append(records_of(numbers[:, None], ids))
-        if self._has_keys:
-            self._hashes.append(records_of(numbers[:, None], hash_keys(batch.column(0))))
-        self._rows += len(ids)
-
-    def _to_heap(self, data: ByteArray) -> int:
-        start = self._heap.position
-        self._heap.write(data)
-        return start
-
-    def _lookup(self, pairs: Spool, memory: int) -> LookupShape:
-        chunks = sorted_records(pairs, memory // 2)
-        return write_lookup(self._blocks, (chunk.view(np.int64) for chunk in chunks))
+        blocks = BlockFileWriter(output, block_size)
+        step = max(1, min(_MOST_ROWS_AT_ONCE, SCAN_BYTES // form.dtype.itemsize))
+        for batch in (each.slice(start, step) for each in batches for start in range(0, len(each), step)):
+            records = form.pack(batch, to_heap)
+            blocks.write(records)
+            for place, column in enumerate(form.heap_columns):
+                longest[place] = max(longest[place], int(records[f"length{column}"].max()))
+            if has_keys:  # Padding has none.
+                keyed = rows + np.flatnonzero(validity(batch.column(0)))
+                hashes.append(records_of(keyed[:, None], hash_keys(batch.column(0).drop_null())))
+            rows += len(batch)
+        blocks.end_block()
+        about = {"schema": encode(schema), "rows": rows, "longest": longest, "by_key": None}
+        about |= {"heap_block": blocks.blocks, "heap_bytes": heap.position}
+        for start in range(0, heap.position, SCAN_BYTES):
+            blocks.write(np.fromfile(heap.path, np.uint8, SCAN_BYTES, offset=start))
+        blocks.end_block()
+        if has_keys:
+            pairs = (chunk.view(np.int64) for chunk in sorted_records(hashes, memory // 2))
+            about["by_key"] = write_lookup(blocks, pairs)
+        if positions is not None:
+            about["positions_block"] = blocks.blocks
+            blocks.write(positions.astype("<u4"))
+        checksum = blocks.finish(about)
+    if has_keys and (repeated := FileTable(BlockFile(path, checksum)).repeated_key()) is not None:
+        raise repeated_key_error(repeated)
+    return checksum
 
 
 def repeated_key_error(key: str) -> InvalidInputError:

@@ -7,7 +7,9 @@ Read in this order:
     entries.py      the same as LMDB entries; the note and the spare copy
     lmdb_file.py    reads the LMDB file, without a lock
     database.py     writes it
-    part.py         a segment with its table and deletions
+    edits.py        changed attributes that are in the catalog
+    part.py         a segment with its table, patches and deletions
+    filtering.py    which rows of a part pass a filter
     pending.py      rows that are in the catalog and in no segment yet
     snapshot.py     one state of the index, and all that a query asks of it
     groups.py       numbers the values of an attribute, for group_by
@@ -16,11 +18,12 @@ Read in this order:
     store.py        a handle: its snapshot and its transactions
     draft.py        the changes of one transaction
     intake.py       checks incoming rows, and gives them ids and columns
-    merging.py      when segments are made and merged
+    updating.py     checks the arguments of update
+    merging.py      when segments and patches are made and merged
     export.py       reads every live row
     writing.py      new files
     publishing.py   room for a build, and the rename that makes a new path appear
-    create.py       building and overwriting
+    create.py       building, overwriting and backing up
     check.py        verify
 """
 

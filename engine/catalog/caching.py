@@ -27,6 +27,10 @@ class RecentValues(Generic[Value]):
         self._capacity = capacity
         self._values: dict[Hashable, Value] = {}
 
+    def put(self, key: Hashable, value: Value) -> None:
+        """In place of the value that `get` gave."""
+        self._values[key] = value
+
     def get(
         self, key: Hashable, compute: Callable[[], Value], suits: Callable[[Value], bool] | None = None
     ) -> Value:

@@ -68,7 +68,7 @@ def _problems(folder: Path, audit: Callable[[Segment], list[str]] | None) -> lis
         )
     for part in snapshot.stored:
         problems += part.segment.problems() or (audit(part.segment) if audit else [])
-        for file in filter(None, (part.files.table_file, part.deletions)):
+        for file in part.block_files:
             problems += file.problems()
     # Files can only be compared once each is known to be as it was written.
     if not problems:
@@ -119,25 +119,27 @@ def _id_problems(snapshot: Snapshot, part: Part, name: Path, live_ids: IntArray)
 
 
 def _table_problems(snapshot: Snapshot, part: StoredPart) -> Iterator[str]:
-    table = part.table
-    if table is None:
+    name = snapshot.folder / part.entry.segment.name
+    if part.files.table is None or part.entry.table is None:
         if snapshot.has_keys:
-            yield f"{snapshot.folder / part.entry.segment.name} has no keys, though the index does."
+            yield f"{name} has no keys, though the index does."
+            return
+    elif not part.files.table.table.covers(part.segment):
+        yield f"{snapshot.folder / part.entry.table.name} does not hold the same rows as {name.name}."
         return
-    covered = masks.empty(part.segment.positions)
-    for ids, _ in table.scan([]):
-        positions = part.segment.positions_of(ids)
-        masks.insert(covered, positions[positions >= 0])
-        if not table.finds(ids):
-            yield f"{table.path}: the look-up by id does not lead to the right records."
-    if not masks.count(covered) == table.rows == part.entry.rows:
-        yield f"{table.path} does not hold the same ids as {part.entry.segment.name}."
-    yield from _key_problems(snapshot, part, table.path)
+    patches = [file.table for file in part.patches]
+    for table in (*patches, *part.edits.tables.values()):
+        if not table.covers(part.segment) or not set(table.numbers) <= set(snapshot.attribute_names):
+            yield f"{name} has changed attributes that do not fit its positions or the index's columns."
+            return
+    yield from _key_problems(snapshot, part, snapshot.folder / (part.entry.table or part.entry.segment).name)
 
 
 def _key_problems(snapshot: Snapshot, part: Part, name: Path) -> Iterator[str]:
-    if not snapshot.has_keys or part.table is None:
+    if not snapshot.has_keys:
         return
-    for ids, (keys,) in part.table.scan(part.table.schema.names[:1]):
-        if keys.null_count or part.holds(ids[snapshot.find_keys(keys) != ids]).any():
+    from engine.attributes.schema import KEY, decode, narrowed
+
+    for _, ids, columns in part.scan(narrowed(decode(snapshot.definition.schema), [KEY]), part.live):
+        if columns[KEY].null_count or (snapshot.find_keys(columns[KEY]) != ids).any():
             yield f"{name} holds a key that is missing, occurs twice or does not lead to its row."

@@ -2,12 +2,14 @@
 
 Invariants:
 
-1. A commit is one LMDB transaction. Every file that it names was synced, under its name, before it.
+1. A commit is one LMDB transaction, or the rename of a new catalog. Every file that it names was synced,
+   under its name, before it.
 2. A file is removed only after a commit has ceased to name it. A reader that finds one gone starts again.
 3. The note is written after the commit, so a catalog that is older than the note is damaged.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,16 +17,19 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.catalog import entries, lmdb_file
-from engine.catalog.database import Database
+from engine.catalog.database import Database, create_database
+from engine.catalog.edits import NO_EDITS
 from engine.catalog.entries import Contents, Entries
-from engine.catalog.folder import CATALOG, require_index
+from engine.catalog.folder import CATALOG, CATALOG_LOCK, NOTE, SPARE, keep_private, require_index
 from engine.catalog.manifest import PENDING, Change, Manifest, Summary
 from engine.catalog.opening import open_part
 from engine.catalog.part import OnDamage
 from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Snapshot
+from engine.catalog.writing import FileMaker
 from engine.errors import CorruptIndexError, IndexBusyError, reading_index
 from engine.pager.cache import Cache
+from engine.system import files
 
 # Opening replays the changes one by one, so beyond this many they are folded into one.
 MAX_CHANGES = 256
@@ -90,24 +95,55 @@ def append_changes(database: Database, base: Commit, snapshot: Snapshot, changes
 
 def rewrite_catalog(database: Database, snapshot: Snapshot, next_file: int) -> Commit:
     """Commit any snapshot."""
-    whole, commit = encode_catalog(snapshot, next_file)
+    whole, commit = _encode_catalog(snapshot, next_file)
     database.write(snapshot.folder, whole, clear=True)
     entries.write_note(snapshot.folder, snapshot.generation)
     entries.write_spare(snapshot.folder, whole)
     return commit
 
 
-def encode_catalog(snapshot: Snapshot, next_file: int) -> tuple[Entries, Commit]:
+def replace_catalog(snapshot: Snapshot, maker: FileMaker, is_backup: bool = False) -> Commit:
+    """Commit any snapshot with a new file, which has no free pages in which old values could linger."""
+    folder, space = snapshot.folder, maker.scratch("catalog")
+    whole, commit = _encode_catalog(snapshot, maker.next_file, is_backup)
+    create_database(space, whole)
+    with files.OutputFile(space / NOTE) as note, files.OutputFile(space / SPARE) as spare:
+        note.write(entries.encode_note(snapshot.generation))
+        note.sync()
+        spare.write(entries.encode_spare(whole))
+    for name in (CATALOG, NOTE, SPARE):
+        keep_private(maker.model, space / name)
+    # The lock file describes the catalog that it was made for.
+    Database.of(folder).close()
+    files.patiently(files.remove, folder / CATALOG_LOCK)
+    # A backup may go back in time, and the note must never be ahead of its catalog.
+    if not (folder / CATALOG).exists() or (entries.read_note(folder) or 0) > snapshot.generation:
+        files.rename(space / NOTE, folder / NOTE)
+    files.sync_directory(folder)
+    files.rename(space / CATALOG, folder / CATALOG)
+    files.sync_directory(folder)
+    for name in (NOTE, SPARE):
+        if (space / name).exists():
+            files.rename(space / name, folder / name)
+    return commit
+
+
+def _encode_catalog(snapshot: Snapshot, next_file: int, is_backup: bool = False) -> tuple[Entries, Commit]:
     """All the entries of a catalog for this snapshot, with its changes folded into one."""
     definition, generation, next_id = snapshot.definition, snapshot.generation, snapshot.next_id
-    manifest = Manifest(definition, tuple(part.entry for part in snapshot.stored), next_file)
+    manifest = Manifest(definition, tuple(part.entry for part in snapshot.stored), next_file, is_backup)
     deletions = [Change.deleting(part.entry.number, part.recent) for part in snapshot.stored]
     deleted = np.concatenate([change.deleted for change in (Change(), *deletions)])
-    added = snapshot.pending.packed(definition)
-    whole, summary = entries.encode_whole(manifest, Change(deleted, added), generation, next_id)
-    pending = Pending(definition).extended(added)
-    folded = Snapshot(snapshot.folder, definition, snapshot.stored, pending, generation, next_id)
-    return whole, Commit(folded, manifest, summary)
+    edits = {part: part.edits.packed(part.entry.number) for part in snapshot.stored}
+    change = Change(deleted, snapshot.pending.packed(definition), sum(edits.values(), ()))
+    whole, summary = entries.encode_whole(manifest, change, generation, next_id)
+    stored = tuple(
+        replace(part, edits=NO_EDITS.extended(own)) if own else part for part, own in edits.items()
+    )
+    pending = Pending(definition).extended(change.added)
+    return whole, Commit(
+        Snapshot(snapshot.folder, definition, stored, pending, generation, next_id), manifest, summary
+    )
 
 
 def _salvage_catalog(folder: Path, on_damage: OnDamage) -> Contents:
@@ -157,12 +193,21 @@ def _assemble(
         return previous
 
     pending = Pending(manifest.definition)
-    for deleted, added in changes:
+    for deleted, added, edits in changes:
+        pending = pending.edited([edit for edit in edits if edit.number == PENDING])
         if len(deleted):
             pending = pending.without(deleted[deleted[:, 0] == PENDING, 1])
         pending = pending.extended(added)
     numbers, positions = np.concatenate([change.deleted for change in changes]).T
-    stored = tuple(part.without(positions[numbers == part.entry.number]) for part in parts)
+    edited = [edit for change in changes for edit in change.edits]
+    stored = tuple(
+        replace(
+            part,
+            recent=np.sort(positions[numbers == part.entry.number]),
+            edits=NO_EDITS.extended(edit for edit in edited if edit.number == part.entry.number),
+        )
+        for part in parts
+    )
     snapshot = Snapshot(
         folder, manifest.definition, stored, pending, summary.generation, summary.next_id, format_version
     )

@@ -1,26 +1,24 @@
-"""Building an index, in a new directory or in place of another index."""
+"""Building an index or copying one, in a new directory or in place of another index."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from engine.catalog import commits, entries, lmdb_file
 from engine.catalog.commits import Commit
-from engine.catalog.database import Database, create_database
 from engine.catalog.folder import (
     CATALOG,
-    CATALOG_LOCK,
     NOTE,
     PERMANENT,
     SCRATCH,
     SPARE,
     clear_litter,
+    erase,
     is_ours,
-    keep_private,
     unused_number,
 )
 from engine.catalog.intake import Intake, Mode, check_first_scales
@@ -29,7 +27,7 @@ from engine.catalog.pending import Pending
 from engine.catalog.publishing import FolderKind, publishing
 from engine.catalog.snapshot import Snapshot
 from engine.catalog.writing import FileMaker
-from engine.errors import CorruptIndexError, EngineError, FormatVersionError, reading_index
+from engine.errors import CorruptIndexError, EngineError, FormatVersionError, InvalidInputError, reading_index
 from engine.segment import BuildOptions
 from engine.settings import Settings
 from engine.system import files
@@ -83,56 +81,97 @@ def create_index(
     fitted
         For an estimator: replace an index only if an estimator built it and nobody has changed it.
     """
-    with publishing(Path(os.path.realpath(path)), _ORDINARY, overwrite or fitted, timeout) as folder:
-        names_before = set(os.listdir(folder))
-        generation, first_file, can_commit = _clear_the_way(folder, fitted)
-        definition = Definition(settings, {_FITTED: generation} if fitted else source.layout)
+
+    def is_as_fitted(old: Commit) -> bool:
+        return bool((old.snapshot.layout or {}).get(_FITTED) == old.summary.generation)
+
+    def build(maker: FileMaker, generation: int) -> frozenset[str]:
+        folder, definition = (
+            maker.folder,
+            Definition(settings, {_FITTED: generation} if fitted else source.layout),
+        )
+        intake = Intake(Snapshot(folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
+        part, definition = maker.write_part(intake.definition, intake.rows())
+        stored = (part,) if part else ()
+        snapshot = Snapshot(folder, definition, stored, Pending(definition), generation, intake.next_id)
+        if intake.definition.settings.scales is None:
+            check_first_scales(snapshot)
+        return commits.replace_catalog(snapshot, maker).snapshot.file_names
+
+    only = _Only(is_as_fitted, "is not as an estimator's fit left it, so fit does not replace it")
+    _install(
+        Path(os.path.realpath(path)), build, options, timeout, overwrite or fitted, only if fitted else None
+    )
+
+
+def back_up(snapshot: Snapshot, path: str | os.PathLike[str], timeout: float) -> None:
+    """Copy a commit to a new path, or in place of a backup that nobody has changed."""
+    target, settings = Path(os.path.realpath(path)), snapshot.settings
+    if target.is_relative_to(os.path.realpath(snapshot.folder)):
+        raise InvalidInputError(f"A backup cannot go into the index itself, {target}. Choose another path.")
+
+    def copy(maker: FileMaker, _: int) -> frozenset[str]:
+        maker.model = snapshot.folder
+        if maker.folder != target and snapshot.folder.exists():
+            files.copy_access(snapshot.folder, maker.folder)
+        stored = tuple(maker.copy_part(part, settings) for part in snapshot.stored)
+        copied = Snapshot(
+            maker.folder, snapshot.definition, stored, snapshot.pending, snapshot.generation, snapshot.next_id
+        )
+        return commits.replace_catalog(copied, maker, is_backup=True).snapshot.file_names
+
+    only = _Only(
+        lambda old: old.manifest.is_backup and old.summary.changes == 1,
+        "is not a backup, or has been changed or damaged since, so a backup does not replace it",
+    )
+    _install(target, copy, BuildOptions(), timeout, True, only)
+
+
+class _Only(NamedTuple):
+    """Which indexes may be replaced, and what to say of the others."""
+
+    may_replace: Callable[[Commit], bool]
+    otherwise: str
+
+
+def _install(
+    path: Path,
+    write: Callable[[FileMaker, int], frozenset[str]],
+    options: BuildOptions,
+    timeout: float,
+    overwrite: bool,
+    only: _Only | None,
+) -> None:
+    """`write` gets the next commit's number, commits, and returns the names of its files.
+
+    It leaves none of them mapped, so that the directory can be renamed.
+    """
+    with publishing(path, _ORDINARY, overwrite, timeout) as folder:
+        names_before, replaces = set(os.listdir(folder)), _holds_index(folder)
+        generation, first_file = _clear_the_way(folder, only if replaces else None)
         try:
-            kept = _build(FileMaker(folder, first_file, options), source, definition, generation, can_commit)
+            kept = write(FileMaker(folder, first_file, options), generation)
+            (erase if replaces else clear_litter)(folder, kept)
         except BaseException as error:
             files.let_go(error)
             with suppress(OSError, EngineError):
                 _clear_up(folder, names_before)
             raise
-        with suppress(OSError):
-            clear_litter(folder, kept)
 
 
-def _clear_the_way(folder: Path, fitted: bool) -> tuple[int, int, bool]:
-    """The new commit's number, its first file's, and whether there is a sound catalog to commit to."""
+def _clear_the_way(folder: Path, only: _Only | None) -> tuple[int, int]:
+    """The new commit's number, and its first file's."""
     old = _changeable_commit(folder)
-    is_as_fitted = old is not None and (old.snapshot.layout or {}).get(_FITTED) == old.summary.generation
-    if fitted and not is_as_fitted and _holds_index(folder):
+    if only is not None and not (old is not None and only.may_replace(old)):
         raise FileExistsError(
-            f"The index at {folder} is not as an estimator's fit left it, so fit does not replace it. "
-            "Choose another path, or remove that index."
+            f"The index at {folder} {only.otherwise}. Choose another path, or remove that index."
         )
     if old is not None:
         clear_litter(folder, old.snapshot.file_names)
     else:
         files.remove(folder / SCRATCH)
     generation = 1 + max(old.summary.generation if old else 0, entries.read_note(folder) or 0)
-    return generation, max(unused_number(folder), old.manifest.next_file if old else 0), old is not None
-
-
-def _build(
-    maker: FileMaker, source: Source, definition: Definition, generation: int, can_commit: bool
-) -> frozenset[str]:
-    """Write the files, commit, and return their names. None stays mapped, so the directory can be renamed."""
-    folder = maker.folder
-    intake = Intake(Snapshot(folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
-    part, definition = maker.write_part(intake.definition, intake.rows())
-    stored = (part,) if part else ()
-    snapshot = Snapshot(folder, definition, stored, Pending(definition), generation, intake.next_id)
-    if intake.definition.settings.scales is None:
-        check_first_scales(snapshot)
-    if can_commit:
-        files.sync_directory(folder)
-        with closing(Database.of(folder)) as database:
-            commits.rewrite_catalog(database, snapshot, maker.next_file)
-    else:
-        _install_catalog(snapshot, maker)
-    return snapshot.file_names
+    return generation, max(unused_number(folder), old.manifest.next_file if old else 0)
 
 
 def _changeable_commit(folder: Path) -> Commit | None:
@@ -143,30 +182,6 @@ def _changeable_commit(folder: Path) -> Commit | None:
     except (CorruptIndexError, FormatVersionError):
         return None
     return commit
-
-
-def _install_catalog(snapshot: Snapshot, maker: FileMaker) -> None:
-    """Commit by renaming a new catalog into a directory that has none that can be used."""
-    folder = snapshot.folder
-    _, space = maker.workspace()
-    whole, _ = commits.encode_catalog(snapshot, maker.next_file)
-    create_database(space, whole)
-    with files.OutputFile(space / NOTE) as note:
-        note.write(entries.encode_note(snapshot.generation))
-        note.sync()
-    for name in (CATALOG, NOTE):
-        keep_private(folder, space / name)
-    # The lock file describes the catalog that it was made for.
-    Database.of(folder).close()
-    files.remove(folder / CATALOG_LOCK)
-    if not (folder / CATALOG).exists():
-        files.rename(space / NOTE, folder / NOTE)
-    files.sync_directory(folder)
-    files.rename(space / CATALOG, folder / CATALOG)
-    files.sync_directory(folder)
-    if (space / NOTE).exists():
-        files.rename(space / NOTE, folder / NOTE)
-    entries.write_spare(folder, whole)
 
 
 def _clear_up(folder: Path, names_before: set[str]) -> None:

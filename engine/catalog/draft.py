@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,9 +18,10 @@ from engine.catalog import commits, masks, merging
 from engine.catalog.clusters import kept_labels
 from engine.catalog.commits import Commit
 from engine.catalog.database import Database
-from engine.catalog.export import Rows, rows_to_merge
+from engine.catalog.edits import edit_of
+from engine.catalog.export import Rows, live_rows
 from engine.catalog.folder import clear_litter
-from engine.catalog.intake import Intake, Mode, check_first_scales, require_distinct
+from engine.catalog.intake import Intake, Mode, check_first_scales, require_distinct, widened
 from engine.catalog.manifest import NO_IDS, PENDING, Batch, Change, Definition
 from engine.catalog.part import Part, StoredPart
 from engine.catalog.pending import Pending
@@ -37,6 +40,8 @@ if TYPE_CHECKING:
 
     from engine.formats import Source
 
+_log = logging.getLogger("engine")
+
 
 class Draft:
     """Belongs to one thread, which holds the writer's lock. Each operation runs inside `savepoint`."""
@@ -53,6 +58,8 @@ class Draft:
         """What leads from the base to the snapshot, or None if the catalog is to be written afresh."""
         self._savepoints: list[Snapshot] = []
         self._reading_input = False
+        self.erases = False
+        """Whether the commit has to leave nothing in the directory that it does not need."""
 
     @property
     def made_files(self) -> bool:
@@ -97,24 +104,24 @@ class Draft:
             self._remove(ids)
         pending = self.snapshot.pending
         if definition is not self.snapshot.definition:
-            pending = Pending(definition).extended(pending.packed(definition))
+            pending = pending.repacked(definition)
         pending = pending.extended(batch)
         if definition.settings.metric == "seuclidean" and definition.settings.scales is None:
             definition = replace(
                 definition,
                 settings=replace(definition.settings, scales=_scales(definition.settings, pending)),
             )
-            pending = Pending(definition).extended(pending.packed(definition))
+            pending = pending.repacked(definition)
         self._advance([*self.snapshot.stored, *filter(None, [part])], pending, definition, intake.next_id)
         self._log(Change(added=batch))
-        self._settle()
+        self.settle()
         return ids
 
     def delete(self, ids: IntArray) -> int:
         """Delete those of these ids that exist, and return how many did."""
         before = self.snapshot.rows
         self._remove(np.unique(ids))
-        self._settle()
+        self.settle()
         return before - self.snapshot.rows
 
     def delete_selected(self, selection: Selection) -> int:
@@ -133,22 +140,54 @@ class Draft:
                 else:
                     stored[part.entry.number] = self._without(part, masks.members(mask))
             elif count:
-                ids = pending.ids if mask is None else part.segment.ids_at(masks.members(mask))
+                ids = pending.ids if mask is None else part.ids_at(masks.members(mask))
                 pending = pending.without(ids)
                 self._log(Change.deleting(PENDING, ids))
         self._advance(list(stored.values()), pending)
-        self._settle()
+        self.settle()
         return sum(selection.counts)
 
+    def update(self, places: IntArray, attributes: pa.Table) -> None:
+        """Give new values to the rows at these distinct places, which stay valid until `settle`."""
+        from engine.attributes.buffers import arrow_integers
+        from engine.attributes.schema import assemble, decode, narrowed
+
+        snapshot, names = self.snapshot, attributes.column_names
+        definition = widened(snapshot, attributes.schema)
+        batch = assemble(narrowed(decode(definition.schema), names), len(places), None, attributes)
+        stored = {part.entry.number: part for part in snapshot.stored}
+        pending = (
+            snapshot.pending if definition is snapshot.definition else snapshot.pending.repacked(definition)
+        )
+        for part, held, positions in snapshot.by_part(places):
+            order = np.argsort(positions)
+            positions, values = positions[order], batch.take(arrow_integers(held[order]))
+            if isinstance(part, StoredPart):
+                edit = edit_of(part.entry.number, positions, values)
+                part = replace(part, edits=part.edits.extended([edit]))
+                if part.edits.bytes > merging.MAX_EDIT_BYTES:
+                    is_large = 2 * (positions.nbytes + len(edit.columns)) > merging.MAX_EDIT_BYTES
+                    part = self.maker.write_patch(part, definition, names if is_large else part.edits.tables)
+                    self._changes = None
+                stored[part.entry.number] = part
+            else:
+                edit = edit_of(PENDING, pending.arrivals[positions], values)
+                pending = pending.edited([edit])
+                if pending.edits.bytes > merging.MAX_EDIT_BYTES:
+                    pending, self._changes = pending.repacked(definition), None
+            self._log(Change(edits=(edit,)))
+        self._advance(list(stored.values()), pending, definition)
+
     def compact(self) -> None:
-        """Rewrite the index as one segment of the current format, unless it is one already."""
-        snapshot = self.snapshot
-        is_old = any(part.entry.format < FORMAT_VERSION for part in snapshot.stored)
-        if is_old or len(snapshot.stored) > 1 or snapshot.pending_rows or snapshot.deleted_rows:
+        """Leave one segment of the current format, and no file with a deleted or replaced value."""
+        snapshot, self.erases = self.snapshot, True
+        is_untidy = any(
+            part.entry.format < FORMAT_VERSION or part.patches or part.edits.bytes for part in snapshot.stored
+        )
+        if is_untidy or len(snapshot.stored) > 1 or snapshot.pending_rows or snapshot.deleted_rows:
             self._merge(snapshot.parts)
-        elif snapshot.format_version < FORMAT_VERSION:
+        elif snapshot.format_version < FORMAT_VERSION or self._base.summary.changes > 1:
             self._advance(snapshot.stored, snapshot.pending)
-            self._changes = None
 
     def commit(self, database: Database) -> Commit:
         """Make the snapshot durable and visible, and let go of the files that it has replaced."""
@@ -157,15 +196,19 @@ class Draft:
 
     def _commit(self, database: Database) -> Commit:
         base, snapshot, changes = self._base, self.snapshot, self._changes
-        if snapshot is base.snapshot:
+        if snapshot is base.snapshot and not self.erases:
             return base
         if base.snapshot.settings.scales is None:
             check_first_scales(snapshot)
+        if self.erases:
+            return commits.replace_catalog(snapshot, self.maker)
         if self.made_files:
             files.sync_directory(snapshot.folder)
         if (
             changes is not None
             and base.summary.changes + len(changes) <= commits.MAX_CHANGES
+            # An earlier release would misread an edit, and only a rewrite raises the version.
+            and (snapshot.format_version == FORMAT_VERSION or not any(change.edits for change in changes))
             and snapshot.definition is base.snapshot.definition
             and tuple(part.entry for part in snapshot.stored) == base.manifest.segments
         ):
@@ -223,24 +266,30 @@ class Draft:
         self._log(Change.deleting(part.entry.number, positions))
         return part
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Keep the catalog small, the segments few, and their deleted share low."""
         pending = self.snapshot.pending
         if not merging.fits_in_catalog(len(pending.held_ids), pending.bytes) and 2 * pending.rows < len(
             pending.held_ids
         ):
             # Mostly rows that were replaced: dropping them makes room without a segment.
-            definition = self.snapshot.definition
-            self._advance(self.snapshot.stored, Pending(definition).extended(pending.packed(definition)))
+            self._advance(self.snapshot.stored, pending.repacked(self.snapshot.definition))
             self._changes = None
         while parts := merging.plan_merge(self.snapshot.stored, self.snapshot.pending):
             self._merge(parts)
 
     def _merge(self, parts: Sequence[Part]) -> None:
-        snapshot = self.snapshot
-        rows = rows_to_merge(snapshot.definition, parts)
+        snapshot, started = self.snapshot, time.perf_counter()
+        _log.info(
+            "Merging %d rows of %s, from %d parts",
+            sum(part.rows for part in parts),
+            snapshot.folder,
+            len(parts),
+        )
+        rows = chain.from_iterable(live_rows(snapshot.definition, part) for part in parts)
         merged, _ = self.maker.write_part(snapshot.definition, rows, kept_labels(parts))
         assert merged is not None
+        _log.info("Merged them into %s in %.2f s", merged.entry.segment.name, time.perf_counter() - started)
         stored = [part for part in snapshot.stored if part not in parts]
         self._advance(
             [*stored, merged], Pending(snapshot.definition) if snapshot.pending in parts else snapshot.pending
@@ -253,7 +302,6 @@ def _take_small(rows: Iterator[Rows], definition: Definition) -> tuple[Batch | N
     taken: list[Rows] = []
     count = size = 0
     for ids, vectors, columns in rows:
-        assert vectors is not None
         count += len(ids)
         size += vectors.nbytes + (0 if columns is None else columns.nbytes)
         if not merging.fits_in_catalog(count, size):
@@ -273,7 +321,6 @@ def _take_small(rows: Iterator[Rows], definition: Definition) -> tuple[Batch | N
 
             columns = concatenate([piece.columns for piece in taken])
     require_distinct(Rows(ids, vectors, columns), definition.has_keys)
-    assert vectors is not None
     return Batch(ids, vectors, b"" if columns is None else columns.serialize().to_pybytes()), None
 
 

@@ -108,11 +108,14 @@ def read_note(folder: Path) -> int | None:
     return _NUMBER.unpack(payload)[0] if payload and len(payload) == _NUMBER.size else None
 
 
+def encode_spare(entries: Entries) -> bytes:
+    return seal(b"".join(_LENGTHS.pack(len(key), len(value)) + key + value for key, value in entries.items()))
+
+
 def write_spare(folder: Path, entries: Entries) -> None:
     """Copy a whole catalog, unsynced, for salvage. Follows a commit, which stands even if this fails."""
-    payload = b"".join(_LENGTHS.pack(len(key), len(value)) + key + value for key, value in entries.items())
     with suppress(OSError):
-        _write_anew(folder, SPARE, seal(payload))
+        _write_anew(folder, SPARE, encode_spare(entries))
 
 
 def _write_anew(folder: Path, name: str, data: bytes) -> None:

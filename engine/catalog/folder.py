@@ -1,6 +1,7 @@
 """The names in an index's directory. No other module spells them."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Collection
@@ -20,7 +21,7 @@ SHARDS = "shards.json"
 SCRATCH = "nearpage-scratch"
 PERMANENT = frozenset({CATALOG, CATALOG_LOCK, NOTE, SPARE, LOCK_FILE})
 
-_NUMBERED = re.compile(r"([0-9]{6,})\.(segment|table|deleted)")
+_NUMBERED = re.compile(r"([0-9]{6,})\.(segment|table|patch|deleted)")
 _MOST_NAME_BYTES = 255
 
 
@@ -104,3 +105,15 @@ def clear_litter(folder: Path, keep: Collection[str]) -> bool:
             files.remove(folder / name)
             litter.remove(name)
     return not litter
+
+
+def erase(folder: Path, keep: Collection[str]) -> bool:
+    """As `clear_litter`, so that not even a power cut brings a file back."""
+    if not (is_clean := clear_litter(folder, keep)):
+        logging.getLogger("engine").warning(
+            "Old files in %s cannot be removed while they are in use, and may hold deleted values. "
+            "Close the other handles, and compact again.",
+            folder,
+        )
+    files.sync_directory(folder)
+    return is_clean

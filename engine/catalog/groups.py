@@ -20,8 +20,6 @@ from engine.pager.file import Reads
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from engine.attributes.table import Table
-
 _KEPT_ATTRIBUTES = 4
 # Values that no row has any longer are forgotten once they outnumber the rows by this many.
 _SPARE_VALUES = 1 << 16
@@ -67,25 +65,22 @@ class Numbering:
 
 
 class _Attribute:
-    """One attribute's numbering, and the groups of the tables that it has been asked about."""
+    """One attribute's numbering, and the groups of the segments that it has been asked about."""
 
     def __init__(self, field: pa.Field) -> None:
         self._field, self.numbering = field, Numbering()
-        self._groups: WeakKeyDictionary[Table, Groups] = WeakKeyDictionary()
+        self._groups: WeakKeyDictionary[object, tuple[object, Groups]] = WeakKeyDictionary()
 
     def groups(self, part: Part) -> Groups:
-        from engine.attributes.types import converted
+        import pyarrow as pa
 
-        table, segment = part.table, part.segment
-        if table is not None and (known := self._groups.get(table)) is not None:
-            return known
-        groups = Groups(np.full(segment.positions, _NULL, np.int32), Reads())
-        if table is not None and self._field.name in table.schema.names:
-            with segment.pages.counting(groups.reads) as reader:
-                for ids, (values,) in table.scan([self._field.name], groups.reads):
-                    numbers = self.numbering.of(converted(values, self._field.type))
-                    groups.numbers[segment.positions_of(ids, reader)] = numbers
-            self._groups[table] = groups
+        owner, version = getattr(part, "files", part), part.columns.version([self._field.name])
+        if (known := self._groups.get(owner)) is not None and known[0] == version:
+            return known[1]
+        groups = Groups(np.full(part.positions, _NULL, np.int32), Reads())
+        for positions, _, batch in part.scan(pa.schema([self._field]), None, groups.reads, with_ids=False):
+            groups.numbers[positions] = self.numbering.of(batch.column(0))
+        self._groups[owner] = version, groups
         return groups
 
 

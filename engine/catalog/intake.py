@@ -126,18 +126,8 @@ class Intake:
             )
         if chunk.keys is None and chunk.attributes is None:
             return old
-        from engine.attributes.schema import decode, encode, widen
-        from engine.attributes.vacancy import reopened
-
-        has_keys, known = old.has_keys or chunk.keys is not None, decode(old.schema)
         given = None if chunk.attributes is None else chunk.attributes.schema
-        tables = (part.table for part in self._snapshot.parts)
-        schema = widen(reopened(known, given, tables) if given else known, old.has_keys, has_keys, given)
-        if schema.equals(known, check_metadata=True):
-            return old
-        return replace(
-            old, has_keys=has_keys, attribute_names=tuple(schema.names[has_keys:]), schema=encode(schema)
-        )
+        return widened(self._snapshot, given, chunk.keys is not None)
 
     def _require_same_order(self, given: pa.Schema) -> None:
         """The first chunk's ordered categories are the ones that are kept, so later ones must agree."""
@@ -202,6 +192,22 @@ class Intake:
         if existing is not None and (chunk.gaps or given < len(schema)) and self._snapshot.definition.schema:
             old = conform(self._snapshot.columns(existing), schema, count)
         return assemble(schema, count, keys, chunk.attributes, old, chunk.gaps)
+
+
+def widened(snapshot: Snapshot, given: pa.Schema | None, wants_keys: bool = False) -> Definition:
+    """The snapshot's definition, with any columns and types that these attributes bring."""
+    from engine.attributes.schema import decode, encode, widen
+    from engine.attributes.vacancy import reopened
+
+    old = snapshot.definition
+    has_keys, known = old.has_keys or wants_keys, decode(old.schema)
+    tables = (table for part in snapshot.parts for table in part.columns.tables)
+    schema = widen(reopened(known, given, tables) if given else known, old.has_keys, has_keys, given)
+    if schema.equals(known, check_metadata=True):
+        return old
+    return replace(
+        old, has_keys=has_keys, attribute_names=tuple(schema.names[has_keys:]), schema=encode(schema)
+    )
 
 
 def require_distinct(rows: Rows, has_keys: bool) -> None:

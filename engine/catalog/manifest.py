@@ -1,7 +1,7 @@
 """What the catalog says, and its bytes.
 
-The *manifest* lists the index's files. A *change* is a step taken since it was written: some rows
-deleted, then some added. The *summary* vouches for both.
+The *manifest* lists the index's files. A *change* is a step taken since it was written: some
+attributes edited, some rows deleted, then some added. The *summary* vouches for both.
 """
 
 import base64
@@ -25,6 +25,9 @@ NO_IDS: IntArray = np.empty(0, np.int64)
 _CHECKSUM = struct.Struct("<I")
 _SUMMARY = struct.Struct("<QQQI")
 _CHANGE = struct.Struct("<QQ")
+_EDIT = struct.Struct("<8sQQQ")
+_EDIT_MARK = b"\xff" * 8
+"""No count of deletions is as great."""
 _BYTES = "base64"
 """In JSON, the one name of an object that stands for bytes."""
 
@@ -50,6 +53,14 @@ class FileEntry(NamedTuple):
     checksum: int
 
 
+class PatchEntry(NamedTuple):
+    """A file of changed attributes."""
+
+    file: FileEntry
+    rows: int
+    names: tuple[str, ...]
+
+
 class SegmentEntry(NamedTuple):
     """A segment and the files that go with it. `rows` counts deleted rows too."""
 
@@ -62,11 +73,14 @@ class SegmentEntry(NamedTuple):
     deleted: int = 0
     format: int = 1
     """Of the segment and its table."""
+    patches: tuple[PatchEntry, ...] = ()
+    """Lowest first."""
 
     @property
     def files(self) -> list[FileEntry]:
         """Those that it has."""
-        return [file for file in (self.segment, self.table, self.deletions) if file]
+        own = (self.segment, self.table, self.deletions)
+        return [*filter(None, own), *(patch.file for patch in self.patches)]
 
 
 @dataclass(frozen=True)
@@ -87,11 +101,13 @@ class Manifest(NamedTuple):
     definition: Definition
     segments: tuple[SegmentEntry, ...]
     next_file: int
+    is_backup: bool = False
 
     def encode(self) -> bytes:
         """As JSON."""
         segments = [entry._asdict() for entry in self.segments]
         fields = {**asdict(self.definition), "segments": segments, "next_file": self.next_file}
+        fields |= {"is_backup": True} if self.is_backup else {}
         return json.dumps(fields, default=lambda data: {_BYTES: base64.b64encode(data).decode()}).encode()
 
     @classmethod
@@ -105,9 +121,12 @@ class Manifest(NamedTuple):
             entry.update(
                 {kind: FileEntry(*entry[kind]) for kind in ("segment", "table", "deletions") if entry[kind]}
             )
-        return cls(
-            definition, tuple(SegmentEntry(**entry) for entry in fields["segments"]), fields["next_file"]
-        )
+            entry["patches"] = tuple(
+                PatchEntry(FileEntry(*file), rows, tuple(names))
+                for file, rows, names in entry.get("patches", ())
+            )
+        segments = tuple(SegmentEntry(**entry) for entry in fields["segments"])
+        return cls(definition, segments, fields["next_file"], "is_backup" in fields)
 
 
 def _setting(value: Any) -> Any:
@@ -127,11 +146,20 @@ class Batch(NamedTuple):
     columns: bytes
 
 
+class Edit(NamedTuple):
+    """New values, as an Arrow stream, for ascending positions of a segment, or pending rows by arrival."""
+
+    number: int
+    positions: IntArray
+    columns: bytes
+
+
 class Change(NamedTuple):
     """`deleted` has rows of (segment number, position) or (`PENDING`, id)."""
 
     deleted: IntArray = NO_IDS.reshape(0, 2)
     added: Batch | None = None
+    edits: tuple[Edit, ...] = ()
 
     @classmethod
     def deleting(cls, number: int, values: IntArray) -> Self:
@@ -141,8 +169,15 @@ class Change(NamedTuple):
         return cls(pairs)
 
     def encode(self) -> bytes:
-        """Two counts, and then the arrays."""
-        pieces = [
+        """Any edits, two counts, and then the arrays."""
+        pieces = []
+        for number, positions, columns in self.edits:
+            pieces += [
+                _EDIT.pack(_EDIT_MARK, number, len(positions), len(columns)),
+                positions.tobytes(),
+                columns,
+            ]
+        pieces += [
             _CHANGE.pack(len(self.deleted), len(self.added.ids) if self.added else 0),
             self.deleted.tobytes(),
         ]
@@ -153,14 +188,21 @@ class Change(NamedTuple):
     @classmethod
     def decode(cls, payload: bytes, settings: Settings) -> Self:
         """The reverse of `encode`."""
-        deletions, rows = _CHANGE.unpack_from(payload)
-        integers = np.frombuffer(payload, "<i8", 2 * deletions + rows, _CHANGE.size)
+        edits, start = [], 0
+        while payload.startswith(_EDIT_MARK, start):
+            _, number, rows, size = _EDIT.unpack_from(payload, start)
+            positions = np.frombuffer(payload, "<i8", rows, start + _EDIT.size)
+            start += _EDIT.size + positions.nbytes + size
+            edits.append(Edit(number, positions, payload[start - size : start]))
+        deletions, rows = _CHANGE.unpack_from(payload, start)
+        integers = np.frombuffer(payload, "<i8", 2 * deletions + rows, start + _CHANGE.size)
         deleted = integers[: 2 * deletions].reshape(-1, 2)
         if not rows:
-            return cls(deleted)
-        start = _CHANGE.size + integers.nbytes
+            return cls(deleted, None, tuple(edits))
+        start += _CHANGE.size + integers.nbytes
         vectors = np.frombuffer(payload, settings.dtype, rows * settings.dimensions, start).reshape(rows, -1)
-        return cls(deleted, Batch(integers[2 * deletions :], vectors, payload[start + vectors.nbytes :]))
+        added = Batch(integers[2 * deletions :], vectors, payload[start + vectors.nbytes :])
+        return cls(deleted, added, tuple(edits))
 
 
 class Summary(NamedTuple):

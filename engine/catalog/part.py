@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,32 +14,30 @@ from numpy.typing import NDArray
 from engine.arrays import IntArray
 from engine.catalog import masks
 from engine.catalog.caching import RecentValues, lazy
+from engine.catalog.edits import NO_EDITS, Edits
 from engine.catalog.manifest import NO_IDS, SegmentEntry
 from engine.catalog.masks import Mask
-from engine.errors import InvalidInputError
 from engine.pager.blocks import BlockFile
-from engine.pager.file import Reader, Reads
+from engine.pager.file import Reads
 from engine.segment import Segment
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from engine.attributes.table import FileTable, Table
-    from engine.conditions.condition import Condition
+    from engine.attributes.columns import Columns
+    from engine.attributes.table import Readers, Table
 
 OnDamage = Callable[[str], None]
 
 KEPT_CONDITIONS = 32
-# As many bytes as a table is scanned by.
-_IDS_AT_ONCE = 1 << 20
 
 
-class Match(NamedTuple):
-    """The rows of a part that pass a filter, and what was read to find them."""
+class Piece(NamedTuple):
+    """Some rows of a part, in order of position."""
 
-    mask: Mask | None
-    rows: int
-    reads: tuple[Reads, ...] = ()
+    positions: IntArray
+    ids: IntArray
+    columns: pa.RecordBatch
 
 
 class Verdicts(NamedTuple):
@@ -47,6 +47,8 @@ class Verdicts(NamedTuple):
     reads: Reads
     skipped: Mask | None
     """Deleted rows that were left out, because one of them caused an error."""
+    edited: tuple[Table, ...] = ()
+    """The edits to the condition's columns that it took into account."""
 
 
 class Part(ABC):
@@ -54,6 +56,9 @@ class Part(ABC):
 
     rows: int
     """How many are live."""
+    positions: int
+    """Those of deleted rows and padding too."""
+    has_padding = False
 
     if TYPE_CHECKING:
 
@@ -66,110 +71,107 @@ class Part(ABC):
             """The positions that are not deleted."""
 
         @property
-        def table(self) -> Table | None:
-            """None if the index had no columns when the rows were written."""
+        def columns(self) -> Columns:
+            """The keys and attributes. Asking for them imports pyarrow."""
 
     @abstractmethod
+    def positions_of(self, ids: IntArray, reads: Reads | None = None) -> IntArray:
+        """Each id's position, or -1 unless it is live."""
+
+    @abstractmethod
+    def ids_at(self, positions: IntArray, readers: Readers | None = None) -> IntArray:
+        """With -1 for padding."""
+
+    def only_live(self, positions: IntArray) -> IntArray:
+        """Puts -1 in place of those that are deleted."""
+        return positions
+
     def holds(self, ids: IntArray) -> NDArray[np.bool_]:
         """Whether each id is a live row here."""
+        return self.positions_of(ids) >= 0
 
-    def passing(self, condition: Condition) -> Match:
-        """The live rows that pass."""
-        if self.table is None and not condition.uses_id:
-            all_pass = condition.passes(np.zeros(1, np.int64), {})[0]
-            return Match(self.live, self.rows) if all_pass else self.among(NO_IDS)
-        verdicts = self._verdicts(condition)
-        return self._live_only(verdicts.passed, verdicts.reads)
+    def scan(
+        self, schema: pa.Schema, mask: Mask | None, reads: Reads | None = None, with_ids: bool = True
+    ) -> Iterator[Piece]:
+        """Some columns of the rows in a mask, in bounded pieces. Unless `with_ids`, the ids mean nothing."""
+        from engine.attributes.table import Readers
 
-    def among(self, ids: IntArray) -> Match:
-        """The live rows with these ids."""
-        mask, reads = masks.empty(self.segment.positions), Reads()
-        with self.segment.pages.counting(reads) as reader:
-            self._mark(mask, ids, reader)
-        return self._live_only(mask, reads)
+        with Readers(reads) as readers:
+            for positions in masks.in_pieces(mask, self.positions, self.columns.rows_at_once(schema.names)):
+                ids = self.ids_at(positions, readers) if with_ids or self.has_padding else positions
+                if self.has_padding:
+                    positions, ids = positions[ids >= 0], ids[ids >= 0]
+                for at, batch in self.columns.read(schema, positions, readers):
+                    yield Piece(positions[at], ids[at], batch)
 
-    def _verdicts(self, condition: Condition) -> Verdicts:
-        passed, skipped, reads = masks.empty(self.segment.positions), None, Reads()
-        with self.segment.pages.counting(reads) as reader:
-            for ids, columns in self._pieces(condition, reads, reader):
-                try:
-                    self._mark(passed, ids[condition.passes(ids, columns)], reader)
-                except InvalidInputError:
-                    if (live := self.holds(ids)).all():
-                        raise
-                    self._mark(passed, ids[live][condition.passes(ids, columns, only=live)], reader)
-                    skipped = np.zeros_like(passed) if skipped is None else skipped
-                    self._mark(skipped, ids[~live], reader)
-        return Verdicts(passed, reads, skipped)
 
-    def _pieces(
-        self, condition: Condition, reads: Reads, reader: Reader
-    ) -> Iterator[tuple[IntArray, dict[str, pa.Array]]]:
-        """Every row's id, and the columns that the condition names."""
-        if self.table is not None:
-            held = set(self.table.schema.names)
-            names = [name for name in condition.names if name in held]
-            for ids, arrays in self.table.scan(names, reads):
-                yield ids, dict(zip(names, arrays, strict=True))
-            return
-        segment = self.segment
-        for start in range(0, segment.positions, _IDS_AT_ONCE):
-            ids = segment.ids_at(np.arange(start, min(start + _IDS_AT_ONCE, segment.positions)), reader)
-            yield ids[ids >= 0], {}
+class TableFile:
+    """A table or a patch, mapped. It is decoded on first use, because that imports pyarrow."""
 
-    def _mark(self, mask: Mask, ids: IntArray, reader: Reader) -> None:
-        positions = self.segment.positions_of(ids, reader)
-        masks.insert(mask, positions[positions >= 0])
+    def __init__(self, blocks: BlockFile | None, segment: Segment, names: tuple[str, ...] = ()) -> None:
+        """For salvage, a lost patch has no `blocks`. Its columns, `names`, are then null throughout."""
+        self.blocks, self._segment, self._names = blocks, segment, names
 
-    def _live_only(self, mask: Mask, reads: Reads) -> Match:
-        if self.live is not None:
-            mask = mask & self.live
-        return Match(mask, masks.count(mask), (reads,))
+    @lazy
+    def table(self) -> Table:
+        import pyarrow as pa
+
+        from engine.attributes.format1 import Format1Table
+        from engine.attributes.table import FileTable, MemoryTable
+
+        if self.blocks is None:
+            nulls = [pa.nulls(self._segment.positions)] * len(self._names)
+            return MemoryTable(pa.RecordBatch.from_arrays(nulls, self._names))
+        if "first_id" in self.blocks.description:
+            return Format1Table(self.blocks, self._segment)
+        return FileTable(self.blocks)
 
 
 class SegmentFiles:
-    """A segment and its table, mapped. Outlives snapshots, and so does what is cached here."""
+    """A segment and its table. Outlives snapshots, and so does what is cached here."""
 
-    def __init__(self, inode: int, segment: Segment, table_file: BlockFile | None) -> None:
-        self.segment = segment
-        self.table_file = table_file
-        self.evaluated: RecentValues[Verdicts] = RecentValues(KEPT_CONDITIONS)
+    def __init__(self, inode: int, segment: Segment, table: TableFile | None) -> None:
+        self.segment, self.table = segment, table
+        self.verdicts: RecentValues[Verdicts] = RecentValues(KEPT_CONDITIONS)
         # A mapped file's inode cannot be given to another, so this tells whether the path is still ours.
         self.inode = inode
 
-    @lazy
-    def table(self) -> FileTable | None:
-        """Made on first use, because it imports pyarrow."""
-        if self.table_file is None:
-            return None
-        from engine.attributes.table import FileTable
 
-        return FileTable(self.table_file)
-
-
+@dataclass(eq=False)
 class StoredPart(Part):
-    """A part on disk. Its deletions are those in its file of bits, and `recent`, which the catalog holds."""
+    """A part on disk. Beyond its files, it has the `recent` deletions and the `edits` in the catalog."""
 
-    def __init__(
-        self,
-        entry: SegmentEntry,
-        files: SegmentFiles,
-        deletions: BlockFile | None = None,
-        recent: IntArray = NO_IDS,
-    ) -> None:
-        self.entry = entry
-        self.files = files
-        self.deletions = deletions
-        self.recent = recent
-        self.rows = entry.rows - entry.deleted - len(recent)
+    entry: SegmentEntry
+    files: SegmentFiles
+    deletions: BlockFile | None = None
+    recent: IntArray = field(default_factory=lambda: NO_IDS)
+    patches: tuple[TableFile, ...] = ()
+    edits: Edits = NO_EDITS
+
+    def __post_init__(self) -> None:
+        self.rows = self.entry.rows - self.entry.deleted - len(self.recent)
+        self.positions = self.files.segment.positions
+        self.has_padding = self.positions > self.entry.rows
 
     @lazy
     def segment(self) -> Segment:
         return self.files.segment
 
+    @property
+    def tables(self) -> list[TableFile]:
+        """Lowest first."""
+        return [*filter(None, [self.files.table]), *self.patches]
+
+    @property
+    def block_files(self) -> list[BlockFile]:
+        """All files but the segment."""
+        return [*filter(None, [*(table.blocks for table in self.tables), self.deletions])]
+
     @lazy
-    def table(self) -> FileTable | None:
-        return self.files.table
+    def columns(self) -> Columns:
+        from engine.attributes.columns import Columns
+
+        return Columns([*(file.table for file in self.tables), *self.edits.tables.values()], self.positions)
 
     @lazy
     def live(self) -> Mask | None:
@@ -196,35 +198,27 @@ class StoredPart(Part):
         masks.insert(mask, self.recent)
         return mask
 
-    def positions_of(self, ids: IntArray) -> IntArray:
-        """Each id's position, or -1 unless it is live. Needs no mask as long as the part."""
-        positions = self.segment.positions_of(ids)
-        if self.rows == self.entry.rows or not len(places := (positions >= 0).nonzero()[0]):
+    def positions_of(self, ids: IntArray, reads: Reads | None = None) -> IntArray:
+        with nullcontext() if reads is None else self.segment.pages.counting(reads) as reader:
+            return self.only_live(self.segment.positions_of(ids, reader))
+
+    def ids_at(self, positions: IntArray, readers: Readers | None = None) -> IntArray:
+        return self.segment.ids_at(positions, None if readers is None else readers.of(self.segment.pages))
+
+    def only_live(self, positions: IntArray) -> IntArray:
+        """It needs no mask as long as the part."""
+        if self.rows == self.entry.rows or not len(held := (positions >= 0).nonzero()[0]):
             return positions
-        found = positions[places]
+        found = positions[held]
         dead = np.zeros(len(found), np.bool_)
         if len(self.recent):
             dead |= self.recent.take(self.recent.searchsorted(found), mode="clip") == found
         if self.deletions is not None:
             dead |= self.deletions.pages.gather(found >> 3, 1) >> (found & 7) & 1 == 1
-        positions[places[dead]] = -1
+        positions[held[dead]] = -1
         return positions
-
-    def holds(self, ids: IntArray) -> NDArray[np.bool_]:
-        return self.positions_of(ids) >= 0
 
     def without(self, positions: IntArray) -> StoredPart:
         """The part after deleting these distinct, live positions."""
         # The stable sort is quick on an array that is sorted but for its end.
-        recent = np.sort(np.concatenate([self.recent, positions]), kind="stable")
-        return StoredPart(self.entry, self.files, self.deletions, recent)
-
-    def _verdicts(self, condition: Condition) -> Verdicts:
-        evaluate = super()._verdicts
-        return self.files.evaluated.get(condition, lambda: evaluate(condition), self._is_covered_by)
-
-    def _is_covered_by(self, verdicts: Verdicts) -> bool:
-        """Rows that another snapshot skipped may be live in an older one, or after a rollback."""
-        return verdicts.skipped is None or (
-            self.live is not None and not (verdicts.skipped & self.live).any()
-        )
+        return replace(self, recent=np.sort(np.concatenate([self.recent, positions]), kind="stable"))

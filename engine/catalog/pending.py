@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,27 +11,31 @@ from numpy.typing import NDArray
 from engine.arrays import IntArray
 from engine.attributes.lookup import places_in
 from engine.catalog.caching import lazy
-from engine.catalog.manifest import NO_IDS, Batch, Definition
+from engine.catalog.edits import NO_EDITS
+from engine.catalog.manifest import NO_IDS, Batch, Definition, Edit
 from engine.catalog.part import Part
+from engine.pager.file import Reads
 from engine.segment import Segment
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from engine.attributes.table import MemoryTable
+    from engine.attributes.columns import Columns
+    from engine.attributes.table import Readers
 
 REMOVED = -1
 
 
 class Pending(Part):
-    """Batches in order of arrival. A row that is deleted keeps its place, with the id `REMOVED`.
+    """Batches in order of arrival. A row that is deleted stays, with the id `REMOVED`.
 
+    Edits number the rows by arrival, and positions number only the live ones.
     Adding a batch copies no earlier row. They are put together when a query first needs them.
     """
 
     def __init__(self, definition: Definition) -> None:
-        self.rows = 0
-        self.bytes = 0
+        self.rows = self.positions = self.bytes = 0
+        self.edits = NO_EDITS
         self.held_ids: IntArray = NO_IDS
         self._definition = definition
         self._batches: tuple[Batch, ...] = ()
@@ -54,6 +59,20 @@ class Pending(Part):
         held_ids[places_in(held_ids, ids)] = REMOVED
         return self._successor(held_ids, self.rows - len(ids))
 
+    def edited(self, edits: Sequence[Edit]) -> Pending:
+        """With new attributes for some rows."""
+        if not edits:
+            return self
+        pending = self._successor(self.held_ids, self.rows)
+        pending.edits = self.edits.extended(edits)
+        if "segment" in vars(self):
+            vars(pending)["segment"] = self.segment
+        return pending
+
+    def repacked(self, definition: Definition) -> Pending:
+        """The same positions without removed rows or edits, for this definition or a later one."""
+        return Pending(definition).extended(self.packed(definition))
+
     def packed(self, definition: Definition) -> Batch | None:
         """The live rows as one batch, for this definition or a later one."""
         if not self.rows:
@@ -62,12 +81,15 @@ class Pending(Part):
         if definition.schema:
             from engine.attributes.schema import conform, decode
 
-            held = self.table.batch if self.table else None
+            held = self._batch if self._definition.schema else None
             columns = conform(held, decode(definition.schema), self.rows).serialize().to_pybytes()
         return Batch(self.ids, self.vectors, columns)
 
-    def holds(self, ids: IntArray) -> NDArray[np.bool_]:
-        return np.asarray((places_in(self.held_ids, ids) >= 0) & (ids != REMOVED))
+    def positions_of(self, ids: IntArray, reads: Reads | None = None) -> IntArray:
+        return places_in(self.ids, ids)
+
+    def ids_at(self, positions: IntArray, readers: Readers | None = None) -> IntArray:
+        return self.ids[positions]
 
     @property
     def live(self) -> None:
@@ -89,14 +111,24 @@ class Pending(Part):
         return Segment.of_rows(self.vectors, self.ids, self._definition.settings)
 
     @lazy
-    def table(self) -> MemoryTable | None:
-        if not self._definition.schema:
-            return None
+    def arrivals(self) -> IntArray:
+        """For each position, how many rows arrived before it."""
+        return np.flatnonzero(self.held_ids != REMOVED)
+
+    @lazy
+    def columns(self) -> Columns:
+        from engine.attributes.columns import Columns
+        from engine.attributes.table import MemoryTable
+
+        return Columns([MemoryTable(self._batch)] if self._definition.schema and self.rows else [], self.rows)
+
+    @lazy
+    def _batch(self) -> pa.RecordBatch:
         import pyarrow as pa
 
         from engine.attributes.buffers import arrow_integers
+        from engine.attributes.columns import overlaid
         from engine.attributes.schema import concatenate, decode
-        from engine.attributes.table import MemoryTable
 
         schema = decode(self._definition.schema)
         done, decoded = self._decoded
@@ -105,12 +137,12 @@ class Pending(Part):
         ]
         columns = concatenate(decoded + rest)
         self._decoded = (len(self._batches), [columns])
-        if self.rows < len(self.held_ids):
-            columns = columns.take(arrow_integers(np.flatnonzero(self.held_ids != REMOVED)))
-        return MemoryTable(self.ids, columns)
+        if edited := [table.whole for table in self.edits.tables.values()]:
+            columns = overlaid(schema, len(columns), [(np.arange(len(columns)), columns), *edited])
+        return columns if self.rows == len(self.held_ids) else columns.take(arrow_integers(self.arrivals))
 
     def _successor(self, held_ids: IntArray, rows: int) -> Pending:
         pending = Pending(self._definition)
-        pending.held_ids, pending.rows, pending.bytes = held_ids, rows, self.bytes
-        pending._batches, pending._decoded = self._batches, self._decoded
+        pending.held_ids, pending.rows, pending.positions, pending.bytes = held_ids, rows, rows, self.bytes
+        pending._batches, pending._decoded, pending.edits = self._batches, self._decoded, self.edits
         return pending

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,23 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.arrays import IntArray
-from engine.catalog import masks
+from engine.catalog import filtering, masks
 from engine.catalog.caching import RecentValues, lazy
 from engine.catalog.export import live_chunks
+from engine.catalog.filtering import Match
 from engine.catalog.folder import CATALOG
 from engine.catalog.manifest import NO_IDS, Definition
 from engine.catalog.masks import Mask
-from engine.catalog.part import KEPT_CONDITIONS, Match, OnDamage, Part, StoredPart
+from engine.catalog.part import KEPT_CONDITIONS, OnDamage, Part, Piece, StoredPart
 from engine.catalog.pending import Pending
 from engine.errors import InvalidInputError
 from engine.formats.labels import as_ids, as_keys
+from engine.pager.counter import CACHE_MISSES, DISK_ACCESSES, OTHER_PAGES
 from engine.pager.file import PagedFile, Reads
-from engine.settings import FORMAT_VERSION
+from engine.settings import FORMAT_VERSION, PLACES_PER_PART
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from engine.attributes.gather import Gathered
+    from engine.attributes.columns import Gathered
     from engine.attributes.table import Table
     from engine.conditions.literals import Parameters
     from engine.formats import Chunk
@@ -96,10 +99,8 @@ class Snapshot:
 
     @property
     def column_pages(self) -> list[PagedFile]:
-        """The tables and files of deletions, for evicting them from the system's cache."""
-        return [
-            file.pages for part in self.stored for file in (part.files.table_file, part.deletions) if file
-        ]
+        """The tables, patches and files of deletions, for evicting them from the system's cache."""
+        return [file.pages for part in self.stored for file in part.block_files]
 
     @lazy
     def bytes(self) -> int:
@@ -147,7 +148,7 @@ class Snapshot:
         if allow is None:
             return selection
         ids = as_ids(allow, "allow")
-        matches = [part.among(ids) for part in self.parts]
+        matches = [filtering.among(part, ids) for part in self.parts]
         if where is not None:
             for place, (match, passing) in enumerate(zip(matches, selection.matches, strict=True)):
                 if match.mask is not None and passing.mask is not None:
@@ -157,52 +158,73 @@ class Snapshot:
 
     def holds(self, ids: IntArray) -> NDArray[np.bool_]:
         """Whether each id is a live row."""
-        held = np.zeros(len(ids), np.bool_)
-        for part in self.parts:
-            held |= part.holds(ids)
-        return held
+        return self.places_of(ids) >= 0
+
+    def places_of(self, ids: IntArray, reads: Reads | None = None) -> IntArray:
+        """Each id's place, or -1."""
+        return self._places(len(ids), lambda part: part.positions_of(ids, reads))
+
+    def places_of_keys(self, keys: pa.Array) -> IntArray:
+        """Each key's place, or -1."""
+        from engine.attributes.table import hash_keys
+
+        self._require_keys()
+        hashes = hash_keys(keys)
+        return self._places(
+            len(keys), lambda part: part.only_live(part.columns.tables[0].positions_of(keys, hashes))
+        )
+
+    def _places(self, count: int, find: Callable[[Part], IntArray]) -> IntArray:
+        places = np.full(count, -1)
+        for number, part in enumerate(self.parts):
+            positions = find(part)
+            np.add(positions, number * PLACES_PER_PART, out=places, where=positions >= 0)
+        return places
+
+    def by_part(self, places: IntArray) -> Iterator[tuple[Part, IntArray, IntArray]]:
+        """Each part that has some of these places, which of them it has, and their positions."""
+        numbers = places // PLACES_PER_PART
+        for number, part in enumerate(self.parts):
+            if len(held := (numbers == number).nonzero()[0]):
+                yield part, held, places[held] - number * PLACES_PER_PART
+
+    def ids_at(self, places: IntArray) -> IntArray:
+        """Each place's id, or -1 for -1."""
+        ids = np.full(len(places), -1)
+        for part, held, positions in self.by_part(places):
+            ids[held] = part.ids_at(positions)
+        return ids
+
+    def locate(self, ids: Any = None, keys: Any = None) -> IntArray:
+        """The places of some ids or keys, all of which must exist."""
+        if keys is None:
+            places = self.places_of(ids := as_ids(ids))
+            if (places < 0).any():
+                raise InvalidInputError(f"No row has the id {ids[places.argmin()]}.")
+        elif ((places := self.places_of_keys(keys := as_keys(keys))) < 0).any():
+            raise InvalidInputError(f"No row has the key {keys[int(places.argmin())].as_py()!r}.")
+        return places
 
     def get(self, ids: Any) -> NDArray[Any]:
         """The stored rows with these ids, all of which must exist."""
-        ids = as_ids(ids)
-        rows = np.empty((len(ids), self.settings.dimensions), self.settings.dtype)
-        found = np.zeros(len(ids), np.bool_)
-        for part in self.parts:
-            if (held := part.holds(ids)).any():
-                rows[held] = part.segment.rows_at(part.segment.positions_of(ids[held]))
-                found |= held
-        _require_found(ids, found)
+        places = self.locate(ids)
+        rows = np.empty((len(places), self.settings.dimensions), self.settings.dtype)
+        for part, held, positions in self.by_part(places):
+            rows[held] = part.segment.rows_at(positions)
         return rows
 
     def find_keys(self, keys: pa.Array) -> IntArray:
         """Each key's id, or -1."""
-        from engine.attributes.table import hash_keys
-
-        self._require_keys()
-        ids = np.full(len(keys), -1)
-        hashes = hash_keys(keys)
-        for part in self.parts:
-            if part.table is not None:
-                candidates = part.table.ids_of(keys, hashes)
-                if len(places := (candidates >= 0).nonzero()[0]):
-                    places = places[part.holds(candidates[places])]
-                    ids[places] = candidates[places]
-        return ids
+        return self.ids_at(self.places_of_keys(keys))
 
     def ids_of(self, keys: Any) -> IntArray:
         """The ids of these keys, all of which must exist."""
-        keys = as_keys(keys)
-        ids = self.find_keys(keys)
-        if (ids < 0).any():
-            raise InvalidInputError(f"No row has the key {keys[int(ids.argmin())].as_py()!r}.")
-        return ids
+        return self.ids_at(self.locate(keys=as_keys(keys)))
 
     def keys_of(self, ids: Any) -> pa.Array:
         """The keys of these ids, all of which must exist."""
         self._require_keys()
-        ids = as_ids(ids)
-        _require_found(ids, self.holds(ids))
-        return self.columns(ids).column(0)
+        return self.columns(ids := as_ids(ids), self.locate(ids)).column(0)
 
     def _require_keys(self) -> None:
         if not self.has_keys:
@@ -214,37 +236,61 @@ class Snapshot:
 
         from engine.attributes.buffers import arrow_integers
 
-        ids = as_ids(ids)
-        _require_found(ids, self.holds(ids))
+        places = self.locate(ids := as_ids(ids))
         if not self.definition.schema:
             return pa.table({"id": arrow_integers(ids)}).select([])
-        return pa.Table.from_batches([self.columns(ids)]).select(self.attribute_names)
+        return pa.Table.from_batches([self.columns(ids, places)]).select(self.attribute_names)
 
-    def columns(self, ids: IntArray) -> pa.RecordBatch:
+    def columns(self, ids: IntArray, places: IntArray | None = None) -> pa.RecordBatch:
         """The key and attributes of live ids, and nulls for -1."""
-        return self.details(ids).batch()
+        return self.details(
+            ids, np.array([0, len(ids)]), self.places_of(ids) if places is None else places
+        ).batch()
 
-    def details(self, ids: IntArray, offsets: IntArray | None = None) -> Gathered:
+    def details(self, ids: IntArray, offsets: IntArray, places: IntArray | None = None) -> Gathered:
         """The key and attributes of hits, of which query i has those from `offsets[i]` to the next."""
-        return self._gather(ids, offsets)
+        if places is not None:
+            return self._gather(places.ravel(), ids.ravel(), offsets)
+        reads = Reads()
+        details = self._gather(self.places_of(ids.ravel(), reads), ids.ravel(), offsets)
+        # The queries share the look-up, so the first is charged for it.
+        details.counters[:1, [OTHER_PAGES, DISK_ACCESSES, CACHE_MISSES]] += (
+            reads.pages,
+            reads.pages,
+            reads.misses,
+        )
+        return details
 
     def details_pages(self, k: int) -> int:
-        """The most blocks that `details` can need for k ids."""
+        """The most blocks that `details` can need for k hits."""
         if not self.definition.schema:
             return 0
-        tables = self._tables
-        # Every look-up in a table starts at the same root.
-        lookups = sum(1 + k * (table.lookup_blocks - 1) for table in tables if table.lookup_blocks)
-        rows = k * max((table.row_blocks for table in tables), default=0)
-        return min(lookups + rows, sum(table.blocks for table in tables)) if k else 0
+        by_part = Counter[int]()
+        for table, first_place in self._tables:
+            by_part[first_place] += table.row_blocks
+        return min(k * max(by_part.values(), default=0), sum(table.blocks for table, _ in self._tables))
 
-    def chunks(self, on_damage: OnDamage | None = None) -> Iterator[Chunk]:
-        """All live rows with their ids, keys and attributes, in bounded memory and no particular order.
+    def scan(
+        self, names: Sequence[str], selection: Selection | None = None, reads: Reads | None = None
+    ) -> Iterator[Piece]:
+        """The ids and some columns of the selected rows, or of all, in bounded pieces. No vector is read."""
+        from engine.attributes.schema import narrowed
+
+        schema = narrowed(self._schema, names)
+        for part, mask in zip(self.parts, (selection or self._everything).masks, strict=True):
+            yield from part.scan(schema, mask, reads)
+
+    def chunks(
+        self, on_damage: OnDamage | None = None, selection: Selection | None = None
+    ) -> Iterator[Chunk]:
+        """The live or selected rows, with all their columns, in bounded memory and no particular order.
 
         With `on_damage`, whatever cannot be read is described to it instead of raised: unreadable rows
         are left out, and unreadable keys and attributes are null.
         """
-        return live_chunks(self.definition, self.stored, self.pending, on_damage)
+        chosen = dict(zip(self.parts, selection.masks, strict=True)) if selection else {}
+        oldest_first: list[Part] = [*self.stored, *[self.pending] * bool(self.pending.rows)]
+        return live_chunks(self.definition, [(part, chosen.get(part)) for part in oldest_first], on_damage)
 
     @lazy
     def _everything(self) -> Selection:
@@ -261,27 +307,27 @@ class Snapshot:
         return decode(self.definition.schema)
 
     @lazy
-    def _gather(self) -> Callable[[IntArray, IntArray | None], Gathered]:
-        from engine.attributes.gather import Gathered
+    def _gather(self) -> Callable[[IntArray, IntArray, IntArray], Gathered]:
+        from engine.attributes.columns import Gathered
 
         return partial(Gathered, self._tables, self._schema)
 
     @lazy
-    def _tables(self) -> list[Table]:
-        newest_first: list[Part] = [self.pending, *reversed(self.stored)]
-        return [part.table for part in newest_first if part.rows and part.table is not None]
+    def _tables(self) -> list[tuple[Table, int]]:
+        """Each with the first place of its part."""
+        sources = (part.columns.sources(self._schema.names) for part in self.parts)
+        return [
+            (table, number * PLACES_PER_PART) for number, tables in enumerate(sources) for table in tables
+        ]
 
     def _passing(self, where: str, values: Parameters) -> Selection:
         if not self.rows and not self.attribute_names:  # The names may come with its first rows.
             return self._everything
+        from engine.attributes.schema import narrowed
         from engine.conditions.condition import compile_condition
 
         condition = compile_condition(where, self.definition.schema, values)
         if not self.rows:
             condition.passes(NO_IDS, {})  # for its errors
-        return Selection([part.passing(condition) for part in self.parts])
-
-
-def _require_found(ids: IntArray, found: NDArray[np.bool_]) -> None:
-    if not found.all():
-        raise InvalidInputError(f"No row has the id {ids[~found][0]}.")
+        schema = narrowed(self._schema, condition.names)
+        return Selection([filtering.passing(part, condition, schema) for part in self.parts])

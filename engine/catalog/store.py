@@ -14,9 +14,10 @@ from weakref import WeakSet
 from engine.arguments import seconds
 from engine.arrays import IntArray
 from engine.catalog.commits import Commit, is_latest, read_commit
+from engine.catalog.create import back_up
 from engine.catalog.database import Database
 from engine.catalog.draft import Draft
-from engine.catalog.folder import clear_litter, fingerprint, has_scratch, require_index, unused_number
+from engine.catalog.folder import clear_litter, erase, fingerprint, has_scratch, require_index, unused_number
 from engine.catalog.intake import Mode
 from engine.catalog.manifest import Summary
 from engine.catalog.part import OnDamage
@@ -95,9 +96,20 @@ class Store:
             return draft.snapshot
         return commit.snapshot
 
-    def refresh(self) -> None:
-        """Move to the latest commit."""
-        self._refresh()
+    def refresh(self) -> bool:
+        """Move to the latest commit, and return whether that is another."""
+        before = self._commit
+        return self._refresh() is not before
+
+    def backup(self, path: str | os.PathLike[str]) -> None:
+        """Copy the commit last read or made."""
+        if (commit := self._commit) is None:
+            raise self._closed()
+        if self._on_damage is not None:
+            raise InvalidInputError(
+                "An index opened for salvage cannot be backed up. Export it and build anew."
+            )
+        back_up(commit.snapshot, path, self._timeout)
 
     def close(self) -> None:
         """Let go of the files. A transaction that is still open will not commit."""
@@ -131,8 +143,19 @@ class Store:
             keys = as_keys(keys)
             return draft.delete(draft.snapshot.find_keys(keys)) if draft.snapshot.rows else 0
 
+    def update(self, ids: Any, keys: Any, where: str | None, params: Any, attributes: Any) -> int:
+        """Change attributes of rows named by one of id, key or condition, and return how many rows."""
+        from engine.catalog.updating import update
+
+        if (ids is not None) + (keys is not None) + (where is not None) != 1:
+            raise InvalidInputError("update takes exactly one of ids, keys= and where=.")
+        if params and where is None:
+            raise InvalidInputError("params gives values to a condition. Pass where too.")
+        with self._drafting() as draft:
+            return update(draft, ids, keys, where, params, attributes)
+
     def compact(self, progress: OnProgress | None = None) -> None:
-        """Rewrite the index as one segment, without its deleted rows."""
+        """Rewrite the index as one segment, and erase what was deleted or replaced."""
         with self._drafting() as draft:
             draft.maker.options = replace(self._options, progress=progress)
             try:
@@ -203,7 +226,9 @@ class Store:
                 raise self._closed()
             manifest = self._commit.manifest
             commit = self._commit = draft.commit(database)
-        if draft.made_files or commit.manifest is not manifest:
+        if draft.erases:
+            self._has_litter = not erase(self.path, commit.snapshot.file_names)
+        elif draft.made_files or commit.manifest is not manifest:
             with suppress(OSError):  # The commit stands, and the next write tries again.
                 self._clear_litter(commit)
         elif not self._has_litter:

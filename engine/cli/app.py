@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import engine
-from engine.cli import changing, comparing, demo, inspecting, jobs, listing, pairs, querying
+from engine.cli import changing, comparing, demo, inspecting, jobs, listing, pairs, querying, updating
 from engine.cli.terminal import say
 from engine.system import console
 
@@ -42,7 +42,7 @@ _PANELS = {
     "Start": (demo.demo, comparing.compare, changing.build, changing.create, demo.warmup),
     "Search": (querying.query, pairs.join, pairs.graph, listing.count, listing.select, querying.explain),
     "Whole jobs": (jobs.duplicates, jobs.dbscan),
-    "Change": (changing.add, changing.delete, changing.compact),
+    "Change": (changing.add, updating.update, changing.delete, changing.compact, changing.backup),
     "Inspect": (inspecting.info, inspecting.verify, inspecting.export),
 }
 for _panel, _commands in _PANELS.items():

@@ -1,4 +1,4 @@
-"""Commands that write an index: build, create, add, delete and compact."""
+"""Commands that write an index: build, create, add, delete, compact and backup."""
 
 from __future__ import annotations
 
@@ -204,7 +204,7 @@ def compact(
     memory: shared.Memory = "1GB",
     timeout: shared.Timeout = 10.0,
 ) -> None:
-    """Rewrite an index as one segment, without its deleted rows."""
+    """Rewrite an index as one segment, and erase what was deleted or replaced."""
     with open_index(index, writable=True, memory=memory, timeout=timeout) as opened:
         before = opened.info
         opened.compact(progress=True)
@@ -216,3 +216,15 @@ def compact(
             f"Compacted {index}: {counted(after.rows, 'row')} in {byte_size(after.bytes)}, "
             f"from {byte_size(before.bytes)}"
         )
+
+
+def backup(
+    index: shared.IndexPath,
+    target: Annotated[Path, Argument(metavar="COPY", help="A new folder, or an earlier backup.")],
+    timeout: shared.Timeout = 10.0,
+) -> None:
+    """Copy an index's latest commit, without holding up its writers."""
+    with open_index(index, timeout=timeout) as opened:
+        opened.backup(target)
+        info = opened.info
+    say(f"Copied commit {info.commit:,} of {index} to {target}: {counted(info.rows, 'row')}")

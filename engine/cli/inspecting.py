@@ -45,6 +45,7 @@ def _facts(info: Info, coordinates: list[str] | None) -> dict[str, str]:
         "deleted rows": f"{info.deleted_rows:,}",
         "on disk": byte_size(info.bytes),
         "format": str(info.format_version),
+        "commit": "" if hasattr(info, "shards") else f"{info.commit:,}",
     }
 
 

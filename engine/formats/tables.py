@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from engine.attributes.schema import MAX_ATTRIBUTES, schema_of
 from engine.attributes.types import converted, is_storable, stored_type, without_nan
 from engine.errors import InvalidInputError
 from engine.formats.arrow import REFUSALS, is_number, is_vector, plain
-from engine.formats.chunk import Array
-from engine.formats.columns import ColumnPlan, Layout
+from engine.formats.chunk import CHUNK_BYTES, Array
+from engine.formats.columns import ColumnPlan, Layout, make_plan
+from engine.formats.files import FileOptions, open_path
 from engine.formats.frames import Column, open_frame
-from engine.formats.labels import as_keys, bad_id, new_ids
-from engine.formats.pieces import Places, RawChunk, Table
+from engine.formats.labels import ROW, as_keys, bad_id, new_ids
+from engine.formats.pieces import Places, RawChunk, Table, Wanted
 from engine.formats.values import FLOAT64, STORED, Place, among, convert
 
 _LABEL_TYPES = {"ids": pa.int64(), "keys": pa.string()}
@@ -129,9 +131,7 @@ def table_raw_chunks(
     kinds = [piece.types[position] for position in plan.coordinates]
     vectors = len(kinds) == 1 and is_vector(kinds[0])
     wanted = [(position, kinds[0] if vectors else pa.float64()) for position in plan.coordinates]
-    for role, positions in plan.labels.items():
-        types = map(_cell_type, schema.types) if role == "attributes" else [_LABEL_TYPES[role]]
-        wanted += zip(positions, types, strict=True)
+    wanted += _wanted_labels(plan, schema)
     wanted += [(position, pa.null()) for position in plan.assumed_empty if piece.is_delimited]
     piece.distinct, width, done = plan.labels.get("keys", ()), 0, 0
     if vectors:
@@ -183,6 +183,34 @@ def _list_matrix(column: pa.Array, name: str, width: int, place: Place) -> Array
     place = among(place, present)
     matrix[present] = convert(_to_numpy(column.flatten(), name, width, place), FLOAT64, True, place)
     return matrix
+
+
+def read_labels(
+    path: Path, options: FileOptions, labels: dict[str, Any], layout: Layout | None
+) -> dict[str, Any]:
+    """The ids or keys of a file without coordinates, and its attributes: by default, all other columns."""
+    named, chunks = {role: choice for role, choice in labels.items() if choice is not None}, []
+    plans = []
+    for piece in open_path(str(path), options):
+        if not isinstance(piece, Table):
+            raise InvalidInputError(f"{path} has no named columns. Give a table, such as CSV or Parquet.")
+        taken = piece.row_labels.union(*make_plan(piece, "1-1", named, None, ()).labels.values())
+        spare = {"attributes": [f"{p + 1}-{p + 1}" for p in range(len(piece.names)) if p not in taken]}
+        plans.append(make_plan(piece, "1-1", spare | named, None, ()))
+    schema = attribute_schema(plans, layout or {})
+    for plan in plans:
+        for batch in plan.piece.read(_wanted_labels(plan, schema), CHUNK_BYTES // 8, CHUNK_BYTES):
+            chunks.append(_labels(plan, schema, batch, None, ROW))
+    joiners = {"ids": np.concatenate, "keys": pa.chunked_array, "attributes": pa.concat_tables}
+    return {role: joiners[role]([chunk[role] for chunk in chunks]) for role in chunks[0]}
+
+
+def _wanted_labels(plan: ColumnPlan, schema: Any) -> Wanted:
+    wanted: Wanted = []
+    for role, positions in plan.labels.items():
+        types = map(_cell_type, schema.types) if role == "attributes" else [_LABEL_TYPES[role]]
+        wanted += zip(positions, types, strict=True)
+    return wanted
 
 
 def _labels(

@@ -232,6 +232,21 @@ class PagedFile:
             self.call(_find_damage, start, is_damaged)
             yield from (start + np.flatnonzero(is_damaged)).tolist()
 
+    def contents(self, first: int) -> Iterator[np.ndarray]:
+        """The whole file in pieces, to be copied. Pages from `first` on are checked anew."""
+        mapped, size = self.view.array("mapped"), self.block_size
+        yield mapped[: first * size]
+        for start in range(first, self.pages, step := blocks_for(_CHECKED_AT_ONCE, size)):
+            end = min(start + step, self.pages)
+            for page in self.damaged_pages(start, end):
+                raise self.damage(page)
+            yield (
+                self.read(start * size, (end - start) * size)
+                if self.is_cached
+                else mapped[start * size : end * size]
+            )
+        yield mapped[self.pages * size :]
+
     def is_blank(self, start: int, end: int) -> bool:
         """Whether some bytes that no checksum covers are all zero."""
         return not self.view.array("mapped")[start:end].any()

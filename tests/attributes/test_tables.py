@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import engine
-from engine.attributes import nested, table, writer
+from engine.attributes import nested, ordering, table, writer
 from engine.catalog import Store, merging
 from engine.pager.counter import CACHE_MISSES, OTHER_PAGES
 
@@ -182,10 +182,14 @@ def test_details_counts_the_blocks_that_it_reads(tmp_path, monkeypatch):
     alone = []
     touched()
     for query in queries:
-        alone.append(snapshot.details(query).counters[0, OTHER_PAGES])
+        places = snapshot.places_of(query)
+        touched()
+        alone.append(snapshot.details(query, np.array([0, len(query)]), places).counters[0, OTHER_PAGES])
         assert touched() == alone[-1] <= snapshot.details_pages(len(query)) <= 12 * len(query)
     flat = np.concatenate(queries)
-    details = snapshot.details(flat, np.cumsum([0, *map(len, queries)]))
+    places = snapshot.places_of(flat)
+    touched()
+    details = snapshot.details(flat, np.cumsum([0, *map(len, queries)]), places)
     assert details.counters[:, OTHER_PAGES].tolist() == alone
     assert details.counters[:, CACHE_MISSES].sum() == touched()
     assert details().to_pydict() == {"key": labels(flat)["keys"], **labels(flat)["attributes"]}
@@ -193,6 +197,24 @@ def test_details_counts_the_blocks_that_it_reads(tmp_path, monkeypatch):
     for selection in ({"where": "note = ''"}, {"where": "note <> ''"}, {"allow": ids[:2995:7]}):
         reads = snapshot.select(**selection).take_reads()
         assert reads.pages >= reads.misses == touched() > 0
+
+
+@pytest.mark.parametrize("sketches", [True, False])
+@pytest.mark.parametrize("most_bytes", [1 << 28, 3000])
+def test_a_table_lies_in_tree_order_whatever_the_memory(tmp_path, monkeypatch, sketches, most_bytes):
+    monkeypatch.setattr(ordering, "_MOST_SHARE_BYTES", most_bytes)
+    random = np.random.default_rng(0)
+    ids = random.choice(2**62, 1500, replace=False)
+    labels = {"ids": ids, "keys": list(map(str, ids)), "attributes": {"tags": [[i] * (i % 40) for i in ids]}}
+    index = engine.build(tmp_path, random.normal(size=(1500, 3)), sketches=sketches, block_size=512, **labels)
+    (part,) = index.snapshot.parts
+    positions = np.arange(part.positions)
+    stored = part.columns.tables[0].fetch(positions, ["key", "tags"]).batch(slice(None)).to_pylist()
+    padding = {"key": None, "tags": None}
+    in_tree = part.ids_at(positions).tolist()
+    assert stored == [{"key": str(i), "tags": [i] * (i % 40)} if i >= 0 else padding for i in in_tree]
+    assert sketches or -1 in in_tree
+    assert sum(index.snapshot.select("tags is null or len(tags) = 0").counts) == (ids % 40 == 0).sum()
 
 
 def test_columns_outlive_the_index_and_pickle_without_other_rows(tmp_path):

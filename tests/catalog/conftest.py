@@ -12,9 +12,10 @@ def path(tmp_path):
 
 @pytest.fixture
 def tiny_limits(monkeypatch):
-    """A few rows then reach every path: segments, merges and files of deletions."""
+    """A few rows then reach every path: segments, merges, patches and files of deletions."""
     monkeypatch.setattr(merging, "MAX_PENDING_ROWS", 8)
     monkeypatch.setattr(merging, "MAX_RECENT_DELETIONS", 4)
+    monkeypatch.setattr(merging, "MAX_EDIT_BYTES", 800)
 
 
 @pytest.fixture

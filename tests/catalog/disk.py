@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 
-from engine.catalog import create, database
+from engine.catalog import commits, database
 from engine.catalog.folder import CATALOG, CATALOG_LOCK
 from engine.system import files
 
@@ -19,7 +19,7 @@ class Disk:
             (files.OutputFile, ["__init__", "write_at", "sync"]),
             (files, ["overwrite", "rename", "sync_directory", "make_directory", "remove"]),
             (database.Database, ["write"]),
-            (create, ["create_database"]),
+            (commits, ["create_database"]),
         ]:
             for name in names:
                 monkeypatch.setattr(owner, name, self._watched(name, getattr(owner, name)))

@@ -1,6 +1,7 @@
 """Damage is an error or the right answer, verify reports it, and salvage saves the rest."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,9 @@ import engine
 from engine.catalog import Store, commits
 from engine.catalog.database import Database
 from engine.catalog.manifest import Batch
-from engine.catalog.part import StoredPart
 from engine.catalog.snapshot import Snapshot
 from tests.systems import posix_only
+from tools.index_model import rows_in
 from tools.mutate_index import make_sample
 from tools.mutate_index import run as mutate
 
@@ -47,7 +48,7 @@ def test_seeded_mutations(tmp_path):
     assert outcomes["CorruptIndexError"] > 20
 
 
-@pytest.mark.parametrize("pattern", ["catalog.mdb", "*.segment", "*.table", "*.deleted"])
+@pytest.mark.parametrize("pattern", ["catalog.mdb", "*.segment", "*.table", "*.patch", "*.deleted"])
 @pytest.mark.parametrize("share", [0, 0.5])
 def test_a_cut_file_is_named(path, model, pattern, share):
     file = min(path.glob(pattern))
@@ -85,6 +86,19 @@ def test_salvage_keeps_rows_whose_keys_are_unreadable(path, model):
     assert 0 < lost < 30
     assert f"of {lost} rows" in losses
     assert all(key in (None, model.rows[id_].key) for id_, key in keys.items())
+
+
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_salvage_never_revives_a_value_that_a_damaged_patch_replaced(path, model, is_missing):
+    file, losses = min(path.glob("*.patch")), []
+    file.unlink() if is_missing else flip(file, 3)
+    saved = rows_in(Store(path, on_damage=losses.append).snapshot.chunks(losses.append))
+    assert file.name in losses[0] and saved.keys() == model.rows.keys() and saved != model.rows
+    assert all(
+        got in (None, value)
+        for id_, row in saved.items()
+        for got, value in zip(row, model.rows[id_], strict=True)
+    )
 
 
 def test_salvage_goes_on_without_a_segment(path, model):
@@ -160,12 +174,7 @@ def forge(path, change):
 
 def with_entry(snapshot, **fields):
     first, *rest = snapshot.stored
-    return {
-        "stored": (
-            StoredPart(first.entry._replace(**fields), first.files, first.deletions, first.recent),
-            *rest,
-        )
-    }
+    return {"stored": (replace(first, entry=first.entry._replace(**fields)), *rest)}
 
 
 def with_pending_copy(snapshot, id_, like):
@@ -179,7 +188,8 @@ def with_pending_copy(snapshot, id_, like):
         (lambda s, live: {"next_id": 5}, "give out again"),
         (lambda s, live: with_entry(s, rows=1499), "the catalog says"),
         (lambda s, live: with_entry(s, deleted=1), "the catalog says"),
-        (lambda s, live: with_entry(s, table=s.stored[1].entry.table), "same ids"),
+        (lambda s, live: with_entry(s, table=s.stored[1].entry.table), "same rows"),
+        (lambda s, live: with_entry(s, patches=s.stored[1].entry.patches), "do not fit"),
         (lambda s, live: with_entry(s, table=None), "has no keys"),
         (lambda s, live: with_pending_copy(s, live, live), "also live"),
         (lambda s, live: with_pending_copy(s, 1, live), "occurs twice"),

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -11,14 +12,17 @@ import engine
 from engine.catalog import Store
 from tests.catalog.disk import Disk, PowerCuts
 from tests.systems import posix_only
-from tools.index_model import Model, committed, litter
+from tools.index_model import Model, committed, litter, rows_in
 from tools.kill_writer import run as kill_writers
+from tools.kill_writer import run_upgrades
 
 OPERATIONS = {
     "small add": lambda model, random: model.add(random, 2),
     "add that merges": lambda model, random: model.add(random, 20),
     "upsert that flushes": lambda model, random: model.upsert(random, 7),
     "delete to a file": lambda model, random: model.delete(random, 9),
+    "small update": lambda model, random: model.update(random, 1),
+    "update to a patch": lambda model, random: model.update(random, 60),
     "compact": lambda model, random: lambda index: index.compact(),
 }
 
@@ -30,10 +34,10 @@ def disk(monkeypatch):
 
 @pytest.fixture
 def old(tmp_path, tiny_limits):
-    """The model of an index at tmp_path/"original", with pending rows and recent deletions."""
+    """The model of an index at tmp_path/"original", with pending rows, recent deletions and edits."""
     random, model = np.random.default_rng(1), Model(3)
     model.build(random, 60)(tmp_path / "original")
-    committed(model.add(random, 4), model.delete(random, 2))(tmp_path / "original")
+    committed(model.add(random, 4), model.delete(random, 2), model.update(random, 2))(tmp_path / "original")
     return model
 
 
@@ -44,15 +48,7 @@ def restore(path):
 
 def holds(path):
     """Everything in an index, cheaply enough to ask after each of hundreds of steps."""
-    rows = {}
-    for chunk in Store(path).snapshot.chunks():
-        values = (
-            map(tuple, chunk.vectors.tolist()),
-            chunk.keys.to_pylist(),
-            chunk.attributes["year"].to_pylist(),
-        )
-        rows.update(zip(chunk.ids.tolist(), zip(*values, strict=True), strict=True))
-    return rows
+    return rows_in(Store(path).snapshot.chunks())
 
 
 @pytest.mark.parametrize(
@@ -83,6 +79,8 @@ def test_a_change_fails_at_every_step(path, old, disk, operation, error, for_goo
             # On Windows the error held the new files mapped, so they stay until the next change.
             if not for_good and len(allowed) == 2 and error is None and sys.platform != "win32":
                 assert litter(path) == []
+            if operation == "compact" and allowed == [new]:
+                assert new.remains(path) == set()
             state = state.copy()
             state.add(np.random.default_rng(3), 1)(index)
             assert holds(path) == state.rows
@@ -154,7 +152,44 @@ def test_the_power_fails_at_every_step(tmp_path, old, disk, operation):
     for rows in survivors():
         assert rows == new.rows
         assert engine.verify(image / "index").problems == []
+        if operation in ("compact", "overwrite"):
+            assert new.remains(image / "index") == set()
     cuts.close()
+
+
+@pytest.mark.parametrize("goes_back", [False, True])
+@posix_only
+def test_a_backup_fails_or_loses_power_at_every_step(tmp_path, old, disk, goes_back):
+    source, root, image, new = tmp_path / "original", tmp_path / "disk", tmp_path / "image", old.copy()
+    handles = [engine.open(source)]
+    committed(new.update(np.random.default_rng(2), 60))(source)
+    handles.append(engine.open(source))
+    (first, before), (second, after) = list(zip(handles, (old, new), strict=True))[:: -1 if goes_back else 1]
+    root.mkdir()
+    for step in count():
+        first.backup(root / "copy")
+        assert litter(root / "copy") == []
+        failed = disk.fail(step)
+        with suppress(OSError):
+            second.backup(root / "copy")
+        disk.mend()
+        assert holds(root / "copy") in ([before.rows, after.rows] if failed else [after.rows])
+        if not failed:
+            break
+    first.backup(root / "copy")
+    cuts, seen = PowerCuts(disk, root), []
+
+    def cut(name):
+        for synced_names in (True, False) if name not in ("write_at", "__init__") else ():
+            cuts.image(image, synced_names)
+            seen.append(holds(image / "copy"))
+
+    disk.before_step = cut
+    second.backup(root / "copy")
+    cut("end")
+    cuts.close()
+    assert all(rows in (before.rows, after.rows) for rows in seen)
+    assert [seen[0], *seen[-2:]] == [before.rows, after.rows, after.rows]
 
 
 @posix_only
@@ -180,3 +215,9 @@ def test_killed_writers_lose_nothing(tmp_path):
     outcomes, failures = kill_writers(tmp_path, 0, 8)
     assert failures == []
     assert outcomes["old state"] + outcomes["new state"] + outcomes["finished first"] == 8
+
+
+@posix_only
+def test_a_writer_killed_during_the_upgrade_from_format_1_loses_nothing(tmp_path):
+    outcomes, failures = run_upgrades(tmp_path, 0, 8)
+    assert failures == [] and outcomes.total() == 8

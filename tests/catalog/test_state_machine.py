@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 
 import engine
 from engine.catalog import commits
-from tools.index_model import Model, Row, litter
+from tools.index_model import Model, Row, backup_of, litter
 
 seeds = st.integers(0, 1 << 16).map(np.random.default_rng)
 counts = st.sampled_from([1, 2, 5, 12, 40])
@@ -62,8 +62,28 @@ class Machine(RuleBasedStateMachine):
     def upsert_by_id(self, id_, year):
         row = Row((year - 2000.0, 0.0, 1.0), f"named-{id_}", year)
         self.index.upsert([row.vector], ids=[id_], keys=[row.key], attributes={"year": [year]})
-        self.model.rows[id_] = row
+        self.model.rows[id_] = row._replace(note=self.model.rows.get(id_, row).note)
         self.model.next_id = max(self.model.next_id, id_ + 1)
+
+    @rule(random=seeds, count=counts)
+    def update(self, random, count):
+        assert self.model.update(random, count)(self.index) == min(count, len(self.model.rows))
+
+    @rule(random=seeds)
+    def update_where(self, random):
+        self.model.update_where(random)(self.index)
+
+    @rule(count=counts)
+    def update_to_a_wrong_type(self, count):
+        ids = list(self.model.rows)[:count]
+        with pytest.raises(engine.InvalidInputError, match="is stored as"):
+            self.index.update(ids, attributes=[{"fresh": 1}] * (len(ids) - 1) + [{"year": 0.5}])
+
+    @rule(by_reader=st.booleans())
+    def back_up(self, by_reader):
+        (self.reader if by_reader else self.index).backup(backup_of(self.path))
+        committed = self.transactions[0][1] if self.transactions else self.model
+        assert (self.seen if by_reader else committed).describes(backup_of(self.path))
 
     @rule(random=seeds, count=counts)
     def delete_by_id(self, random, count):
@@ -88,6 +108,8 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def compact(self):
         self.index.compact()
+        if not self.transactions and sys.platform != "win32":
+            assert self.model.remains(self.path) == set()
 
     @rule()
     def begin(self):
@@ -121,6 +143,7 @@ class Machine(RuleBasedStateMachine):
         else:
             with engine.open(self.path, writable=True) as other:
                 self.model.add(random, count)(other)
+                self.model.update(random, count)(other)
         self.add(random, 1)
 
     @rule()

@@ -48,7 +48,7 @@ def ways_to_read(path, handle):
     return [
         lambda: len(engine.open(path)) == 101,
         lambda: engine.verify(path).ok,
-        lambda: handle.refresh() or len(handle) == 101,
+        lambda: handle.refresh() in (True, False) and len(handle) == 101,
         lambda: salvaged(path) == (101, []),
     ]
 
@@ -306,6 +306,6 @@ def test_the_manuals_backup_can_be_repeated(tmp_path, monkeypatch, language):
             if language == "sh":
                 subprocess.run(recipe, shell=True, check=True)
             else:
-                exec(recipe, {"engine": engine, "index": index})
+                exec(recipe, {"engine": engine, "reader": index})
             assert len(engine.open("backup.idx")) == 4 - number
             assert sorted(os.listdir()) == ["backup.idx", "sites.idx"] and litter(Path("backup.idx")) == []

@@ -126,3 +126,32 @@ def test_the_metric_and_the_bits_come_from_the_file(run):
     np.save("words.npy", words)
     run("build words.npy b.idx --metric hamming")
     assert run("query b.idx words.npy").column("distance", float) == [0, 64, 0, 64]
+
+
+def test_update_and_backup(run, table):
+    Path("stars.csv").write_text("stars,name,code\n4,0007,01\n,0002,02\n")
+    assert "2 rows" in run("update table.idx stars.csv --key-column name").err
+    run(
+        "update table.idx --where 'id = $n' --param n:=9 "
+        "--set year=7 --set code=03 --set zip=007 --set ok=true"
+    )
+    run("update table.idx --key 0002 --set year:=null --set 'tags:=[1, 2]'")
+    for line, status in [
+        ("--ids 7 --set year=soon", 2),
+        ("--ids 7,5000 --set year=1", 1),
+        ("--set year=1", 2),
+        ("stars.csv", 2),
+        ("stars.csv --id-column stars", 1),
+        ("points.npy --id-column 1", 1),
+    ]:
+        run(f"update table.idx {line}", status)
+    assert "commit 4" in run("backup table.idx copy.idx").err
+    assert "not a backup" in run("backup copy.idx table.idx", 1).err
+    assert engine.open("copy.idx").attributes([2, 7, 9]).to_pydict() == {
+        "year": [None, 1987, 7],
+        "stars": [None, 4, None],
+        "code": ["02", "01", "03"],
+        "zip": [None, None, "007"],
+        "ok": [None, None, True],
+        "tags": [[1, 2], None, None],
+    }

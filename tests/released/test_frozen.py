@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import engine
+from engine.catalog import merging
 from engine.settings import FORMAT_VERSION, METRICS, STORED_TYPES, TREES
 from engine.sketch.model import SKETCHES
 from engine.trees.nodes import IDENTICAL, LINK, entries_of
@@ -105,6 +106,26 @@ def test_a_frozen_index_can_be_changed(frozen):
     assert formats == {FORMAT_VERSION}
 
 
+@pytest.mark.parametrize("most_bytes", [1 << 18, 0])
+@pytest.mark.parametrize("name", ["grid", "grid-changed", "plain-shells"])
+def test_format_1_takes_updates_and_then_says_that_it_is_newer(tmp_path, monkeypatch, name, most_bytes):
+    path = shutil.copytree(HERE / "format1" / name, tmp_path / "copy")
+    ids, vectors, columns, _ = expected_of(HERE / "format1" / name)
+    monkeypatch.setattr(merging, "MAX_EDIT_BYTES", most_bytes)
+    years = columns["year"].to_numpy().copy() if "year" in columns.column_names else np.zeros(len(ids), int)
+    years[::9] = 2050
+    changed = slice(None, None, 9 if "year" in columns.column_names else 1)
+    with engine.open(path, writable=True) as index:
+        assert index.info.format_version == 1
+        index.update(ids[changed], attributes={"year": years[changed]})
+        assert {part.entry.format for part in index.snapshot.stored} == {1}
+        index.backup(tmp_path / "backup")
+    columns = pa.table(dict(zip(columns.column_names, columns.columns, strict=True)) | {"year": years})
+    for folder in (path, tmp_path / "backup"):
+        assert engine.open(folder).info.format_version == FORMAT_VERSION
+        assert_whole(folder, ids, vectors, columns)
+
+
 def features_of(index):
     info = index.info
     features = {info.metric, info.dtype.name, info.tree, info.sketch}
@@ -121,6 +142,9 @@ def features_of(index):
             "identical rows": (entries_of(part.segment.nodes())[..., LINK] == IDENTICAL).any(),
             "recent deletions": len(part.recent),
             "deletions on file": part.deletions is not None,
+            "edits": part.edits.bytes,
+            "sparse patch": any(patch.rows < part.positions for patch in part.entry.patches),
+            "whole patch": any(patch.rows == part.positions for patch in part.entry.patches),
         }
         features |= {name for name, flag in flags.items() if flag}
     return features
@@ -137,6 +161,7 @@ def test_the_current_format_is_frozen_with_every_feature(tmp_path):
         *(*METRICS, *STORED_TYPES, *TREES, *SKETCHES),
         *("fine sketch", "mixing", "padding", "child nodes", "identical rows", "keys", "attributes"),
         *("pending rows", "several segments", "recent deletions", "deletions on file", "no rotation"),
+        *("edits", "sparse patch", "whole patch"),
     }
 
 

@@ -1,0 +1,140 @@
+"""A part's columns: its table, and the patches that are laid over it. The uppermost value counts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from engine.arrays import IntArray
+from engine.attributes import table as tables
+from engine.attributes.buffers import arrow_integers
+from engine.attributes.schema import concatenate, conform
+from engine.attributes.table import UNCOUNTED, Hits, Layer, Readers, Table
+from engine.pager.counter import IO_COUNTERS
+
+
+class Columns:
+    """Immutable, and safe to share among threads. `tables` begins with the lowest."""
+
+    def __init__(self, stack: Sequence[Table], positions: int) -> None:
+        self.tables, self._positions = tuple(stack), positions
+
+    def sources(self, names: Sequence[str]) -> dict[Table, list[str]]:
+        """The tables that these columns have to be read from, lowest first, and which from each."""
+        sources = []
+        for table in reversed(self.tables):
+            if held := [name for name in names if name in table.numbers]:
+                sources.append((table, held))
+                if table.rows == self._positions:
+                    names = [name for name in names if name not in table.numbers]
+        return dict(reversed(sources))
+
+    def version(self, names: Sequence[str]) -> tuple[object, ...]:
+        """Equal for two states of a part only if these columns are."""
+        return tuple(table.tag for table in self.sources(names))
+
+    def rows_at_once(self, names: Sequence[str]) -> int:
+        return tables.SCAN_BYTES // (8 + sum(table.record_bytes for table in self.sources(names))) + 1
+
+    def read(
+        self, schema: pa.Schema, positions: IntArray, readers: Readers = UNCOUNTED
+    ) -> Iterator[tuple[slice, pa.RecordBatch]]:
+        """Some columns at these positions, in pieces of bounded size. One that no table has is null."""
+        sources, count = self.sources(schema.names), len(positions)
+        step = self.rows_at_once(schema.names)
+        for start in range(0, count, step):
+            for at, batch in _read(sources, schema, positions[start : start + step], readers):
+                yield slice(start + at.start, start + at.stop), batch
+
+
+def _read(
+    sources: dict[Table, list[str]], schema: pa.Schema, positions: IntArray, readers: Readers
+) -> Iterator[tuple[slice, pa.RecordBatch]]:
+    fetched, sizes = [], None
+    for table, names in sources.items():
+        rows = table.rows_at(positions, readers)
+        held = np.arange(len(rows)) if rows is positions else np.flatnonzero(rows >= 0)
+        heap_bytes, batch = table.fetch(rows if len(held) == len(rows) else rows[held], names, readers)
+        fetched.append((held, batch))
+        if heap_bytes is not None and heap_bytes.sum() * len(sources) > tables.SCAN_BYTES:
+            sizes = np.zeros(len(positions), np.int64) if sizes is None else sizes
+            sizes[held] += heap_bytes
+    # Long values may lie together, so the pieces are cut by their real sizes.
+    cuts = (
+        [] if sizes is None else (np.flatnonzero(np.diff(sizes.cumsum() // tables.SCAN_BYTES)) + 1).tolist()
+    )
+    for start, stop in pairwise([0, *cuts, len(positions)]):
+        layers = []
+        for held, batch in fetched:
+            at = slice(*held.searchsorted([start, stop]))
+            layers.append((held[at] - start if start else held[at], batch(at)))
+        yield slice(start, stop), overlaid(schema, stop - start, layers)
+
+
+def overlaid(schema: pa.Schema, rows: int, layers: Sequence[Layer]) -> pa.RecordBatch:
+    """So many rows, with each value from the last layer that has it, or null."""
+    layers = [layer for layer in layers if len(layer[0])]
+    if not layers or (len(layers) == 1 and len(layers[0][0]) == rows):
+        return conform(layers[0][1] if layers else None, schema, rows)
+    names = [set(batch.schema.names) for _, batch in layers]
+    # Columns that come from the same layers are put together at once.
+    groups: dict[tuple[int, ...], list[pa.Field]] = defaultdict(list)
+    for field in schema:
+        groups[tuple(number for number, held in enumerate(names) if field.name in held)].append(field)
+    arrays: dict[str, pa.Array] = {}
+    for numbers, fields in groups.items():
+        batch = _stacked(pa.schema(fields), rows, [layers[number] for number in numbers])
+        arrays.update(zip(batch.schema.names, batch.columns, strict=True))
+    return pa.RecordBatch.from_arrays([arrays[name] for name in schema.names], schema=schema)
+
+
+def _stacked(schema: pa.Schema, rows: int, layers: Sequence[Layer]) -> pa.RecordBatch:
+    if not layers or len(layers[-1][0]) == rows:
+        return conform(layers[-1][1] if layers else None, schema, rows)
+    sources, stacked = np.full(rows, -1), 0
+    for held, _ in layers:
+        sources[held] = np.arange(stacked, stacked + len(held))
+        stacked += len(held)
+    batches = [conform(batch, schema, len(held)) for held, batch in layers]
+    return concatenate(batches).take(arrow_integers(sources, sources >= 0))
+
+
+class Gathered:
+    """Copies of some hits' columns, which need no file and become Arrow arrays when they are asked for.
+
+    Each table comes with the first place of its part. `places` must not change afterwards.
+    """
+
+    __slots__ = ("_layers", "_places", "_schema", "counters")
+
+    def __init__(
+        self,
+        stack: Sequence[tuple[Table, int]],
+        schema: pa.Schema,
+        places: IntArray,
+        ids: IntArray,
+        offsets: IntArray,
+    ) -> None:
+        self._schema, self._places = schema, places
+        self.counters = np.zeros((len(offsets) - 1, IO_COUNTERS), np.int64)
+        """What each query read."""
+        hits = Hits(places, ids, offsets, self.counters)
+        self._layers = [table.take(hits, first_place) for table, first_place in stack]
+
+    def batch(self, with_padding: bool = True) -> pa.RecordBatch:
+        """A row for each place, null for padding."""
+        layers, rows = [decode() for decode in self._layers], len(self._places)
+        if not with_padding and len(hits := np.flatnonzero(self._places >= 0)) < rows:
+            layers, rows = [(hits.searchsorted(held), batch) for held, batch in layers], len(hits)
+        return overlaid(self._schema, rows, layers)
+
+    def __call__(self) -> pa.Table:
+        """A row for each hit."""
+        return pa.Table.from_batches([self.batch(with_padding=False)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As the finished table, because a layer of pending rows holds all of them.
+        return pa.table, (self(),)
