@@ -1,26 +1,9 @@
-"""Caches without locks. Two threads may compute the same value, and a fork can leave nothing held."""
+"""A cache without locks. Two threads may compute the same value, and a fork can leave nothing held."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
-
-Value = TypeVar("Value")
 
 
-class lazy(Generic[Value]):
-    """As `functools.cached_property`, which on Python 3.11 takes one lock for all instances."""
-
-    def __init__(self, compute: Callable[[Any], Value]) -> None:
-        self._compute = compute
-        self.__doc__ = compute.__doc__
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Value:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        value: Value = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
-        return value
-
-
-class RecentValues(Generic[Value]):
+class RecentValues[Value]:
     """Keeps the values that were used last."""
 
     def __init__(self, capacity: int) -> None:

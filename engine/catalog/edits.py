@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from engine.arrays import IntArray
-from engine.catalog.caching import lazy
 from engine.catalog.manifest import Edit
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Edits:
         kept = (table for name, table in self.tables.items() if name not in without)
         return tuple(edit_of(number, *table.whole) for table in kept)
 
-    @lazy
+    @cached_property
     def tables(self) -> dict[str, MemoryTable]:
         """For each column that has been edited. One that later edits leave alone stays the same object."""
         done, tables = self._folded

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from engine.arrays import IntArray
 from engine.catalog import masks
-from engine.catalog.caching import RecentValues, lazy
+from engine.catalog.caching import RecentValues
 from engine.catalog.edits import NO_EDITS, Edits
 from engine.catalog.manifest import NO_IDS, SegmentEntry
 from engine.catalog.masks import Mask
@@ -112,7 +113,7 @@ class TableFile:
         """For salvage, a lost patch has no `blocks`. Its columns, `names`, are then null throughout."""
         self.blocks, self._segment, self._names = blocks, segment, names
 
-    @lazy
+    @cached_property
     def table(self) -> Table:
         import pyarrow as pa
 
@@ -153,7 +154,7 @@ class StoredPart(Part):
         self.positions = self.files.segment.positions
         self.has_padding = self.positions > self.entry.rows
 
-    @lazy
+    @cached_property
     def segment(self) -> Segment:
         return self.files.segment
 
@@ -167,13 +168,13 @@ class StoredPart(Part):
         """All files but the segment."""
         return [*filter(None, [*(table.blocks for table in self.tables), self.deletions])]
 
-    @lazy
+    @cached_property
     def columns(self) -> Columns:
         from engine.attributes.columns import Columns
 
         return Columns([*(file.table for file in self.tables), *self.edits.tables.values()], self.positions)
 
-    @lazy
+    @cached_property
     def live(self) -> Mask | None:
         return None if self.rows == self.entry.rows else ~self.deleted()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 
 from engine.arrays import IntArray
 from engine.attributes.lookup import places_in
-from engine.catalog.caching import lazy
 from engine.catalog.edits import NO_EDITS
 from engine.catalog.manifest import NO_IDS, Batch, Definition, Edit
 from engine.catalog.part import Part
@@ -95,7 +95,7 @@ class Pending(Part):
     def live(self) -> None:
         return None
 
-    @lazy
+    @cached_property
     def ids(self) -> IntArray:
         """Of the live rows."""
         return self.held_ids.compress(self.held_ids != REMOVED)
@@ -106,23 +106,23 @@ class Pending(Part):
         vectors = np.concatenate([batch.vectors for batch in self._batches])
         return vectors if self.rows == len(vectors) else vectors[self.held_ids != REMOVED]
 
-    @lazy
+    @cached_property
     def segment(self) -> Segment:
         return Segment.of_rows(self.vectors, self.ids, self._definition.settings)
 
-    @lazy
+    @cached_property
     def arrivals(self) -> IntArray:
         """For each position, how many rows arrived before it."""
         return np.flatnonzero(self.held_ids != REMOVED)
 
-    @lazy
+    @cached_property
     def columns(self) -> Columns:
         from engine.attributes.columns import Columns
         from engine.attributes.table import MemoryTable
 
         return Columns([MemoryTable(self._batch)] if self._definition.schema and self.rows else [], self.rows)
 
-    @lazy
+    @cached_property
     def _batch(self) -> pa.RecordBatch:
         import pyarrow as pa
 

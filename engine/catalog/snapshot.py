@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from engine.arrays import IntArray
 from engine.catalog import filtering, masks
-from engine.catalog.caching import RecentValues, lazy
+from engine.catalog.caching import RecentValues
 from engine.catalog.export import live_chunks
 from engine.catalog.filtering import Match
 from engine.catalog.folder import CATALOG
@@ -82,17 +82,17 @@ class Snapshot:
         self.pending_rows = pending.rows
         self.rows = pending.rows + sum(part.rows for part in stored)
 
-    @lazy
+    @cached_property
     def parts(self) -> tuple[Part, ...]:
         """Largest first, and the pending rows last. None is empty."""
         return (*sorted(self.stored, key=lambda part: -part.rows), *[self.pending] * bool(self.pending.rows))
 
-    @lazy
+    @cached_property
     def file_names(self) -> frozenset[str]:
         """Of the immutable files."""
         return frozenset(file.name for part in self.stored for file in part.entry.files)
 
-    @lazy
+    @cached_property
     def files(self) -> tuple[Path, ...]:
         """The immutable files."""
         return tuple(self.folder / name for name in sorted(self.file_names))
@@ -102,7 +102,7 @@ class Snapshot:
         """The tables, patches and files of deletions, for evicting them from the system's cache."""
         return [file.pages for part in self.stored for file in part.block_files]
 
-    @lazy
+    @cached_property
     def bytes(self) -> int:
         """On disk, the catalog included."""
         size = sum(file.bytes for part in self.stored for file in part.entry.files)
@@ -292,27 +292,27 @@ class Snapshot:
         oldest_first: list[Part] = [*self.stored, *[self.pending] * bool(self.pending.rows)]
         return live_chunks(self.definition, [(part, chosen.get(part)) for part in oldest_first], on_damage)
 
-    @lazy
+    @cached_property
     def _everything(self) -> Selection:
         return Selection([Match(part.live, part.rows) for part in self.parts])
 
-    @lazy
+    @cached_property
     def _selections(self) -> RecentValues[Selection]:
         return RecentValues(KEPT_CONDITIONS)
 
-    @lazy
+    @cached_property
     def _schema(self) -> pa.Schema:
         from engine.attributes.schema import decode
 
         return decode(self.definition.schema)
 
-    @lazy
+    @cached_property
     def _gather(self) -> Callable[[IntArray, IntArray, IntArray], Gathered]:
         from engine.attributes.columns import Gathered
 
         return partial(Gathered, self._tables, self._schema)
 
-    @lazy
+    @cached_property
     def _tables(self) -> list[tuple[Table, int]]:
         """Each with the first place of its part."""
         sources = (part.columns.sources(self._schema.names) for part in self.parts)
