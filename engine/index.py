@@ -341,9 +341,15 @@ class Index(WholeJobs):
         """The ids of these keys. An unknown key is an error."""
         return self._queried().ids_of(keys)
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Every row, with its id, key and attributes, in bounded memory and no particular order."""
-        return self.snapshot.chunks(self._on_damage)
+    def chunks(self, where: str | None = None, *, params: Params = None) -> Iterator[Chunk]:
+        """The rows, with their ids, keys and attributes, in bounded memory and no particular order.
+
+        With `where`, only those that pass; and a chunk's vectors are read when they are first used.
+        """
+        if where is None and not params:
+            return self.snapshot.chunks(self._on_damage)
+        snapshot = self._queried()
+        return snapshot.chunks(selection=snapshot.select(where, None, params))
 
     def clusters(self) -> pa.Table:
         """Every row's `id`, ascending, and its top-level `cluster`, or null if it is in none."""

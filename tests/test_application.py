@@ -8,6 +8,7 @@ import pytest
 
 import engine
 from engine import InvalidInputError, listing
+from engine.catalog import export
 from tests import oracle
 from tests.checks import joined
 
@@ -142,6 +143,7 @@ def test_a_bad_parameter_is_named(store, where, params, message):
     for call in (
         lambda **given: store.search([0, 0], **given),
         store.count,
+        store.chunks,
         lambda where, params: store.delete(None if where else [1], where=where, params=params),
         lambda **given: store.join(1, **given),
     ):
@@ -199,8 +201,28 @@ def test_listing_reads_no_vector(build):
     with engine.open(index.path) as damaged:
         assert damaged.count("id < 9") == 1000
         assert damaged.select("id = 2", limit=1).to_pylist() == [{"id": 2, "id_": 2}]
+        chunks = list(damaged.chunks(where="id < 9"))
+        assert sum(len(chunk.attributes) for chunk in chunks) == 1000
         with pytest.raises(engine.CorruptIndexError):
             damaged.get(range(1000))
+        with pytest.raises(engine.CorruptIndexError):
+            _ = [chunk.vectors for chunk in chunks]
+
+
+def test_chunks_that_pass_keep_their_commit(store, build, monkeypatch):
+    monkeypatch.setattr(export, "_CHUNK_BYTES", 200)
+    chunks = list(store.chunks(where="year = $y", params={"y": 1997}))
+    store.delete(where="true")
+    store.compact()
+    found = {}
+    for chunk in pickle.loads(pickle.dumps(chunks)):
+        assert len(chunk.ids) <= 5 and set(chunk.attributes["year"].to_pylist()) == {1997}
+        found |= zip(chunk.keys.to_pylist(), chunk.vectors.tolist(), strict=True)
+    assert found == {f"k{n}": [n, 0] for n in range(7, 300, 10) if n != 107}
+    (empty,) = store.chunks(where="year = 1")
+    assert empty.vectors.shape == (0, 2) and empty.attributes.column_names == ["year", "source"]
+    (bare,) = build([[5.0], [6.0]]).chunks(where="id = 1")
+    assert (bare.vectors.tolist(), bare.keys, bare.attributes) == ([[6.0]], None, None)
 
 
 def test_in_takes_a_key_or_an_id(store):

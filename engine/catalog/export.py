@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -33,28 +34,46 @@ class Rows(NamedTuple):
     columns: pa.RecordBatch | None = None
 
 
-def live_chunks(
-    definition: Definition, selected: Iterable[tuple[Part, Mask | None]], on_damage: OnDamage | None
-) -> Iterator[Chunk]:
-    """The rows of `live_rows` for some parts. There is at least one chunk, which shows the schema."""
-    count = 0
+def live_chunks(definition: Definition, parts: Iterable[Part], on_damage: OnDamage | None) -> Iterator[Chunk]:
+    """The rows of `live_rows` for some parts."""
+    return _chunks(definition, (rows for part in parts for rows in live_rows(definition, part, on_damage)))
+
+
+def selected_chunks(definition: Definition, selected: Iterable[tuple[Part, Mask | None]]) -> Iterator[Chunk]:
+    """The rows in each part's mask. Their vectors are read only if they are used."""
+    from engine.attributes.schema import decode
+
+    schema, step = decode(definition.schema), _CHUNK_BYTES // (8 * definition.settings.dimensions + 32) + 1
+    pieces = (
+        (ids[at], partial(_rows_at, part, positions[at]), columns[at])
+        for part, mask in selected
+        for positions, ids, columns in part.scan(schema, mask)
+        for at in (slice(start, start + step) for start in range(0, len(ids), step))
+    )
+    return _chunks(definition, pieces)
+
+
+def _rows_at(part: Part, positions: IntArray) -> NDArray[Any]:
     with reading_index(None):
-        for part, mask in selected:
-            for rows in live_rows(definition, part, mask, on_damage):
-                yield _chunk(definition, rows, count)
-                count += len(rows.ids)
+        return part.segment.rows_at(positions)
+
+
+def _chunks(definition: Definition, pieces: Iterable[tuple[IntArray, Any, Any]]) -> Iterator[Chunk]:
+    """There is at least one, which shows the schema."""
+    count, settings = 0, definition.settings
+    with reading_index(None):
+        for ids, vectors, columns in pieces:
+            yield _chunk(definition, Rows(ids, vectors, columns), count)
+            count += len(ids)
     if not count:
-        settings = definition.settings
         yield _chunk(
             definition, Rows(np.empty(0, np.int64), np.empty((0, settings.dimensions), settings.dtype)), 0
         )
 
 
-def live_rows(
-    definition: Definition, part: Part, mask: Mask | None = None, on_damage: OnDamage | None = None
-) -> Iterator[Rows]:
-    """All that are live, or only those in a mask of live rows."""
-    pieces = _vectors(definition, part, mask, on_damage)
+def live_rows(definition: Definition, part: Part, on_damage: OnDamage | None = None) -> Iterator[Rows]:
+    """With `on_damage`, what cannot be read is described to it."""
+    pieces = _vectors(part, on_damage)
     if not definition.schema:
         yield from (Rows(ids, vectors) for _, vectors, ids in pieces)
         return
@@ -76,16 +95,9 @@ def live_rows(
         )
 
 
-def _vectors(
-    definition: Definition, part: Part, mask: Mask | None, on_damage: OnDamage | None
-) -> Iterator[tuple[IntArray, NDArray[Any], IntArray]]:
+def _vectors(part: Part, on_damage: OnDamage | None) -> Iterator[tuple[IntArray, NDArray[Any], IntArray]]:
     """As `Segment.chunks`."""
-    if mask is not None:
-        step = _CHUNK_BYTES // (8 * definition.settings.dimensions + 32) + 1
-        for positions in masks.in_pieces(mask, part.positions, step):
-            if (is_row := (ids := part.ids_at(positions)) >= 0).any():
-                yield positions[is_row], part.segment.rows_at(positions[is_row]), ids[is_row]
-    elif isinstance(part, Pending):
+    if isinstance(part, Pending):
         yield np.arange(part.rows), part.vectors, part.ids.copy()
     else:
         assert isinstance(part, StoredPart)
@@ -98,7 +110,7 @@ def _vectors(
 
 
 def _chunk(definition: Definition, rows: Rows, first: int) -> Chunk:
-    from engine.formats import Chunk
+    from engine.formats.chunk import Chunk, LazyChunk
 
     keys = attributes = None
     if definition.schema:
@@ -111,4 +123,4 @@ def _chunk(definition: Definition, rows: Rows, first: int) -> Chunk:
         if definition.attribute_names:
             attributes = pa.Table.from_batches([columns]).select(definition.attribute_names)
     numbers = np.arange(first, first + len(rows.ids))
-    return Chunk(vectors=rows.vectors, ids=rows.ids, row_numbers=numbers, keys=keys, attributes=attributes)
+    return (LazyChunk if callable(rows.vectors) else Chunk)(rows.vectors, rows.ids, numbers, keys, attributes)

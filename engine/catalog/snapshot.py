@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from engine.arrays import IntArray
 from engine.catalog import filtering, masks
 from engine.catalog.caching import RecentValues
-from engine.catalog.export import live_chunks
+from engine.catalog.export import live_chunks, selected_chunks
 from engine.catalog.filtering import Match
 from engine.catalog.folder import CATALOG
 from engine.catalog.manifest import NO_IDS, Definition
@@ -288,9 +288,11 @@ class Snapshot:
         With `on_damage`, whatever cannot be read is described to it instead of raised: unreadable rows
         are left out, and unreadable keys and attributes are null.
         """
-        chosen = dict(zip(self.parts, selection.masks, strict=True)) if selection else {}
-        oldest_first: list[Part] = [*self.stored, *[self.pending] * bool(self.pending.rows)]
-        return live_chunks(self.definition, [(part, chosen.get(part)) for part in oldest_first], on_damage)
+        if selection is not None:
+            return selected_chunks(self.definition, zip(self.parts, selection.masks, strict=True))
+        return live_chunks(
+            self.definition, [*self.stored, *[self.pending] * bool(self.pending.rows)], on_damage
+        )
 
     @cached_property
     def _everything(self) -> Selection:

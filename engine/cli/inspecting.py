@@ -99,6 +99,8 @@ def export(
         Argument(metavar="FILE", help="Its suffix names the format. By default, standard output."),
     ] = None,
     format: shared.Format = None,
+    where: shared.Where = None,
+    param: shared.Params = None,
     salvage: Annotated[
         bool, Option("--salvage", help="Save what can be read of a damaged index, and say what was lost.")
     ] = False,
@@ -106,7 +108,7 @@ def export(
         bool, Option("--clusters", help="Write each row's top-level cluster, in place of its values.")
     ] = False,
 ) -> None:
-    """Write every row, with its id, key and attributes."""
+    """Write every row, or those that pass a condition, with its id, key and attributes."""
     from engine.formats.output import write_rows
 
     if clusters:
@@ -115,6 +117,9 @@ def export(
         with open_index(index) as opened, result_writer(output, format) as write:
             write_with_keys(write, opened, opened.clusters(), key="id")
         return
+    if salvage:
+        shared.refuse_with("--salvage", {"--where": where})
+    params = shared.parameters(param, where)
     losses: list[str] = []
     try:
         with (
@@ -122,9 +127,10 @@ def export(
             reporting(not is_on_screen(output)) as report,
         ):
             settings = opened.snapshot.settings
+            total = len(opened) if where is None else opened.count(where, params=params)
             exported = write_rows(
                 destination(output, format),
-                _reported(opened.chunks(), report, len(opened)),
+                _reported(opened.chunks(where, params=params), report, total),
                 dimensions=settings.dimensions,
                 dtype=settings.dtype,
                 layout=opened.snapshot.layout,

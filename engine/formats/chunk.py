@@ -1,7 +1,7 @@
 """The form in which rows travel between the formats and the rest of the engine."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from numpy.typing import NDArray
 
@@ -45,3 +45,22 @@ class Chunk:
     keys: "pa.Array | None" = None
     attributes: "pa.Table | None" = None
     gaps: dict[str, Array] | None = None
+
+
+class LazyChunk(Chunk):
+    """It may be given a function in place of `vectors`, which is called when they are first used."""
+
+    __slots__ = ("_vectors",)
+
+    @property
+    def vectors(self) -> Array:
+        if callable(vectors := self._vectors):
+            vectors = self._vectors = vectors()
+        return cast(Array, vectors)
+
+    @vectors.setter
+    def vectors(self, vectors: Any) -> None:
+        self._vectors = vectors
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Chunk, (self.vectors, self.ids, self.row_numbers, self.keys, self.attributes)

@@ -43,6 +43,7 @@ def test_parameters_are_bound(run, notes, condition, keys):
     assert len(run(f"join notes.idx --radius 9 --where {condition}").rows) == (len(keys) == 2)
     levels = json.loads(run(f"explain notes.idx --id 0 --json --where {condition}").out)["levels"]
     assert not keys or levels[-1]["rows_left"] == len(keys)
+    assert sorted(run(f"export notes.idx --where {condition}").column("key", str)) == list(keys)
     assert f"Deleted {len(keys)} row" in run(f"delete notes.idx --where {condition}").err
 
 
