@@ -28,7 +28,7 @@ def memory_limit() -> int:
 def cpu_count() -> int:
     """The cores that this process may use, or its container's share of them if that is less."""
     # joblib knows this too, but takes longer to import than a query takes to answer.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     return min(cores, _cpu_quota() or cores)
 
 
