@@ -1,6 +1,7 @@
 """Making an index from a user's arguments."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,8 @@ from engine.errors import InvalidInputError
 from engine.formats import Source
 from engine.formats.values import stored_type
 from engine.index import Index
-from engine.metrics import check_layout, stated_metric
+from engine.metrics import packs_bits, parameters_of, stated_metric, usual_name, with_parameters
+from engine.metrics.compiling import function_of
 from engine.pager.geometry import choose_block_size
 from engine.progress import OnProgress, reporting
 from engine.segment import BuildOptions
@@ -30,7 +32,8 @@ def build(
     *,
     tree: str = "ctree",
     clustering: Any = "auto",
-    metric: str | None = None,
+    metric: str | Callable[..., float] | None = None,
+    metric_params: Mapping[str, Any] | None = None,
     dtype: Any = None,
     block_size: int | str | None = None,
     sketches: bool = True,
@@ -59,6 +62,9 @@ def build(
         integer label for each row.
     metric
         One of `engine.METRICS`. By default "euclidean", or the distance that an HDF5 file states.
+        Or a function of two rows that Numba can compile, with `tree="vptree"`.
+    metric_params
+        {"p": 3} for "minkowski", {"VI": matrix} for "mahalanobis", or {"period": lengths} for "euclidean".
     dtype
         Store the rows as this type. By default, as they are given.
     block_size
@@ -93,11 +99,12 @@ def build(
     if are_labels(clustering):
         (source, given), clustering = labelled(source, clustering), GIVEN
     named = type(clusterer).__name__ if clusterer is not None else clustering
-    settings = _settings(source, metric, tree, named, block_size, sketches, seed, scales)
+    settings = _settings(source, metric, tree, named, block_size, sketches, seed)
+    settings = with_parameters(settings, scales, metric_params)
     with reporting(progress) as report:
         options = BuildOptions(budget, thread_count(threads), report, clusterer, given)
         create_index(path, source, settings, options, overwrite=switch(overwrite, "overwrite"))
-    return Index(path)
+    return Index(path, metric=settings.function)
 
 
 def create(
@@ -106,7 +113,8 @@ def create(
     *,
     dtype: Any = None,
     exist_ok: bool = False,
-    metric: str | None = None,
+    metric: str | Callable[..., float] | None = None,
+    metric_params: Mapping[str, Any] | None = None,
     tree: str = "ctree",
     clustering: str | None = "auto",
     block_size: int | str | None = None,
@@ -129,9 +137,10 @@ def create(
     _check_choices(tree, metric, clustering)
     if whole_number(dimensions, "dimensions") > MAX_DIMENSIONS:
         raise InvalidInputError(f"dimensions must be at most {MAX_DIMENSIONS:,}, not {dimensions:,}")
-    stored = stored_type(("uint8" if metric == "hamming" else "float64") if dtype is None else dtype)
+    stored = stored_type(("uint8" if packs_bits(metric) else "float64") if dtype is None else dtype)
     source = open_rows(np.empty((0, dimensions), stored), budget := parse_memory(memory))
-    settings = _settings(source, metric or "euclidean", tree, clustering, block_size, sketches, seed, scales)
+    settings = _settings(source, metric or "euclidean", tree, clustering, block_size, sketches, seed)
+    settings = with_parameters(settings, scales, metric_params)
     settings = replace(settings, rounds=dtype is not None and stored.kind == "f")
     exist_ok, size = switch(exist_ok, "exist_ok"), None if cache is None else parse_size(cache, "cache")
     if not is_index(path):
@@ -144,11 +153,14 @@ def create(
             exist_ok = True
     if not exist_ok:
         raise FileExistsError(f"There is an index at {path} already. Pass exist_ok=True to use it.")
-    index = Index(path, True, memory, timeout, cache=size)
+    index = Index(path, True, memory, timeout, cache=size, metric=settings.function)
     # What was left to be chosen, or to be taken from the rows, agrees with anything.
-    unstated = ["rounds"] + ["block_size"] * (block_size is None) + ["scales"] * (scales is None)
-    found = vars(index.snapshot.settings)
-    for name, wanted in vars(settings).items():
+    unstated = ["rounds", "function"] + ["block_size"] * (block_size is None) + ["scales"] * (scales is None)
+    unstated += ["metric_params"] * (settings.metric == "mahalanobis" and not settings.metric_params)
+    found, stated = (
+        vars(each) | {"metric_params": parameters_of(each)} for each in (index.snapshot.settings, settings)
+    )
+    for name, wanted in stated.items():
         if name not in unstated and found[name] != wanted:
             index.close()
             raise InvalidInputError(
@@ -158,52 +170,32 @@ def create(
     return index
 
 
-def _check_choices(tree: str, metric: str | None, clustering: str | None) -> None:
+def _check_choices(tree: str, metric: Any, clustering: str | None) -> None:
     one_of(tree, "tree", TREES)
-    if metric is not None:
-        one_of(metric, "metric", METRICS)
+    if metric is not None and not callable(metric):
+        one_of(usual_name(metric), "metric", METRICS)
     if clustering is not None:
         one_of(clustering, "clustering", CLUSTERINGS)
 
 
 def _settings(
     source: Source,
-    metric: str,
+    metric: Any,
     tree: str,
     clustering: str | None,
     block_size: int | str | None,
     sketches: bool,
     seed: int,
-    scales: Any,
 ) -> Settings:
-    check_layout(metric, source.dimensions, source.dtype)
     requested_block_size = None if block_size is None else parse_size(block_size, "block_size")
     return Settings(
         dimensions=source.dimensions,
         dtype=source.dtype.name,
         block_size=choose_block_size(requested_block_size, source.dimensions * source.dtype.itemsize),
-        metric=metric,
+        metric="function" if callable(metric) else usual_name(metric),
         tree=tree,
         clustering=clustering or "none",
         sketches=switch(sketches, "sketches"),
         seed=whole_number(seed, "seed", least=0) % 2**32,
-        scales=_checked_scales(scales, metric, source.dimensions),
+        function=function_of(metric) if callable(metric) else None,
     )
-
-
-def _checked_scales(scales: Any, metric: str, dimensions: int) -> tuple[float, ...] | None:
-    if scales is None:
-        return None
-    if metric != "seuclidean":
-        raise InvalidInputError(f'scales go with metric="seuclidean", not {metric!r}')
-    try:
-        values = np.asarray(scales)
-    except ValueError:  # ragged
-        values = np.array(None)
-    if (
-        values.dtype.kind not in "fiu"
-        or values.shape != (dimensions,)
-        or not (np.isfinite(values) & (values > 0)).all()
-    ):
-        raise InvalidInputError(f"scales must be {dimensions} finite numbers above 0, one for each column")
-    return tuple(values.astype(np.float64).tolist())

@@ -50,6 +50,10 @@ class OutOfMemoryError(OSError, MemoryError):
     """An index could not be read for lack of memory or address space."""
 
 
+class GuessWarning(UserWarning):
+    """Something that the input does not state was assumed."""
+
+
 @contextmanager
 def reading_index(path: Path | None) -> Iterator[None]:
     """Makes a lack of memory an `OSError`, as every other lack is."""

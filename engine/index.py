@@ -23,6 +23,7 @@ from engine.info import Explanation, Info, describe, explanation
 from engine.jobs.clustering import Clustering, Job, Tasks
 from engine.jobs.members import Members
 from engine.jobs.methods import WholeJobs
+from engine.metrics.compiling import function_of
 from engine.pager.cache import Cache
 from engine.pager.report import TotalIO
 from engine.pairs import Pairs, cross_join, graph_pieces, require_one_condition, self_join, whole_graph
@@ -61,10 +62,12 @@ class Index(WholeJobs):
         timeout: float = 10.0,
         on_damage: Callable[[str], None] | None = None,
         cache: Cache | int | str | None = None,
+        metric: Any = None,
     ) -> None:
         if not isinstance(cache, Cache | None):
             cache = Cache(parse_size(cache, "cache"))
-        self._arguments = (writable, memory, timeout, None, cache and cache.size)
+        function = function_of(metric)
+        self._arguments = (writable, memory, timeout, None, cache and cache.size, function)
         self._store = Store(
             path,
             writable=switch(writable, "writable"),
@@ -72,6 +75,7 @@ class Index(WholeJobs):
             timeout=timeout,
             on_damage=on_damage,
             cache=cache,
+            function=function,
         )
         self._memory = parse_memory(memory)
         self._on_damage = on_damage

@@ -1,17 +1,20 @@
 """Descriptions of an index, and of the work that one query does in it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from engine.catalog import Snapshot
 from engine.display import html_table
+from engine.metrics import parameters_of
 from engine.pager.geometry import page_size
 from engine.pager.report import QueryIO
-from engine.search.task import CANDIDATES, DISTANCES, HITS, RUN_ROWS, SCAN_SURVIVORS
+from engine.search.task import CANDIDATES, DISTANCES, HITS, RUN_ROWS, SCAN_SURVIVORS, VANTAGE_DISTANCES
 from engine.segment import Segment
 from engine.sketch.model import SKETCHES
+
+_LONG = ("scales", "metric_params")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Info:
     has_keys: bool
     attributes: tuple[str, ...]
     scales: tuple[float, ...] | None
+    metric_params: dict[str, Any] = field(hash=False)
     format_version: int
     commit: int
 
@@ -47,7 +51,7 @@ class Info:
 
     def _repr_html_(self) -> str:
         return html_table(
-            "nearpage index", [], [item for item in self.to_dict().items() if item[0] != "scales"]
+            "nearpage index", [], [item for item in self.to_dict().items() if item[0] not in _LONG]
         )
 
 
@@ -75,6 +79,7 @@ def describe(snapshot: Snapshot) -> Info:
         has_keys=snapshot.has_keys,
         attributes=snapshot.attribute_names,
         scales=settings.scales,
+        metric_params=parameters_of(settings),
         format_version=snapshot.format_version,
         commit=snapshot.generation,
     )
@@ -105,6 +110,8 @@ class Explanation:
     levels: tuple[Level, ...]
     segments: tuple[SegmentPages, ...]
     io: QueryIO
+    distances: int
+    """How many were computed: to rows, and for a function to vantage points. So these are its calls."""
 
     def _table(self) -> tuple[list[str], list[list[Any]]]:
         header = ["level", "rows left", "rows removed", "pages read", "of pages"]
@@ -112,12 +119,11 @@ class Explanation:
 
     def __str__(self) -> str:
         header, rows = self._table()
-        return "\n".join(
-            f"{row[0]:<16}" + "".join(f"{cell:>14}" for cell in row[1:]) for row in (header, *rows)
-        )
+        lines = (f"{row[0]:<16}" + "".join(f"{cell:>14}" for cell in row[1:]) for row in (header, *rows))
+        return "\n".join([*lines, f"distances computed: {self.distances:,}"])
 
     def _repr_html_(self) -> str:
-        return html_table(f"One query among {self.rows:,} rows", *self._table())
+        return html_table(f"One query among {self.rows:,} rows: {self.distances:,} distances", *self._table())
 
 
 def _regions(segment: Segment) -> dict[str, range]:
@@ -161,4 +167,4 @@ def explanation(segments: list[Segment], touched: list[np.ndarray], io: QueryIO)
             Level(name, rows_left, before - rows_left, read, sum(len(each.regions[name]) for each in pages))
         )
         before = rows_left
-    return Explanation(rows, tuple(levels), pages, io)
+    return Explanation(rows, tuple(levels), pages, io, counters[DISTANCES] + counters[VANTAGE_DISTANCES])

@@ -11,6 +11,7 @@ from engine.errors import InvalidInputError, ResultTooLargeError
 from engine.formats import GuessWarning
 from engine.formats.columns import Layout, Names, listing
 from engine.listing import masked_ids
+from engine.metrics import parameters_of
 from engine.planning.plan import MOST_HITS, Plan, too_large
 from engine.planning.radius import within
 from engine.planning.request import Request
@@ -120,6 +121,13 @@ def joinable_order(left: Querier, right: Querier) -> np.ndarray | None:
         raise InvalidInputError(
             "a join needs the same scales in both indexes: build one with scales=other.info.scales"
         )
+    if parameters_of(ours, order) != parameters_of(theirs):
+        raise InvalidInputError(
+            "a join needs the same metric_params in both indexes: "
+            "build one with metric_params=other.info.metric_params"
+        )
+    if ours.function and theirs.function and ours.function.source is not theirs.function.source:
+        raise InvalidInputError("a join needs the same function in both indexes: open them with one")
     return order
 
 

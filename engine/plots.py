@@ -13,6 +13,7 @@ from engine.catalog import Part, masks
 from engine.catalog.clusters import cluster_ranges
 from engine.errors import InvalidInputError
 from engine.extras import import_extra
+from engine.metrics import packs_bits
 from engine.segment.layout import PADDING_ID
 from engine.settings import Settings
 from engine.trees.nodes import END, LINK, START, UNUSED, entries_of
@@ -255,7 +256,7 @@ def _live_rows(part: Part, start: int, end: int) -> int:
 
 def _flattened(rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, tuple[str, str]]:
     """Rows as points on a plane, as their metric sees them, and the names of its axes."""
-    points = (np.unpackbits(rows, axis=1) if settings.metric == "hamming" else rows).astype(np.float64)
+    points = (np.unpackbits(rows, axis=1) if packs_bits(settings.metric) else rows).astype(np.float64)
     if settings.metric == "haversine":
         return points[:, ::-1], ("longitude", "latitude")
     if points.shape[1] == 1:

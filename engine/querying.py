@@ -11,7 +11,7 @@ from engine.catalog import Snapshot
 from engine.catalog.groups import Grouper, count_groups
 from engine.errors import InvalidInputError
 from engine.formats import read_queries
-from engine.metrics import check_rows
+from engine.metrics import check_rows, metric_of, packs_bits
 from engine.pager.report import TotalIO
 from engine.planning.plan import NOTHING, QUERY_TYPES, Plan
 from engine.planning.request import Request, nearest_request
@@ -55,10 +55,11 @@ class Querier:
     def __init__(self, snapshot: Snapshot, io: TotalIO, grouper: Grouper | None = None) -> None:
         self.snapshot, self.io, self._grouper = snapshot, io, grouper or Grouper()
         self._settings = settings = snapshot.settings
+        metric_of(settings).require_distances()
         io.stored_rows = sum(part.segment.rows for part in snapshot.parts)
         self.origin = Origin(settings.block_size, io.stored_rows, settings.metric)
         self.has_columns = snapshot.has_keys or bool(snapshot.attribute_names)
-        self._unchecked_types = {np.dtype("uint8")} if settings.metric == "hamming" else _SELF_CHECKING_TYPES
+        self._unchecked_types = {np.dtype("uint8")} if packs_bits(settings.metric) else _SELF_CHECKING_TYPES
         self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
         self._plans: dict[Any, Plan] = {}
         self._workspaces: dict[Any, Workspaces] = {}

@@ -29,7 +29,7 @@ from engine.catalog import create_index
 from engine.errors import EngineError, InvalidInputError
 from engine.formats import open_source
 from engine.index import Index
-from engine.kernels.distances import EARTH_DIAMETER
+from engine.metrics.angles import EARTH_DIAMETER
 from engine.pager.geometry import choose_block_size
 from engine.planning.request import checked_limits
 from engine.segment import BuildOptions

@@ -27,14 +27,14 @@ class Audit:
         self.index, self.rows = index, rows
         self.ids = np.arange(len(rows)) if ids is None else ids
         self.random = np.random.default_rng(seed)
-        self.metric, self.scales = index.info.metric, index.info.scales
+        self.metric, self.scales, self.params = index.info.metric, index.info.scales, index.info.metric_params
         self.queries = (
             queries_for(rows, self.random, self.metric, self.scales) if queries is None else queries
         )
         self.truth = self.ranking(self.queries)
 
     def ranking(self, queries):
-        return Ranking.of(queries, self.rows, self.ids, self.metric, self.scales)
+        return Ranking.of(queries, self.rows, self.ids, self.metric, self.scales, self.params)
 
     def everything(self):
         self.nearest()

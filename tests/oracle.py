@@ -1,7 +1,7 @@
 """A float64 brute force that shares no code with the engine.
 
 It adds in the documented order (column j in lane j mod 16, then half to half), so that answers can
-be compared bit for bit, ties and all. kernels/test_distances.py holds it to SciPy's values.
+be compared bit for bit, ties and all. metrics/test_distances.py holds it to SciPy's values.
 """
 
 import math
@@ -9,9 +9,11 @@ import math
 import numpy as np
 
 EARTH_RADIUS = 6371.0088
+_NORMS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 
 # NumPy's vectorised trigonometry may differ from the C library's in the last bit.
 _sin, _cos, _asin = (np.vectorize(each, otypes=[float]) for each in (math.sin, math.cos, math.asin))
+_pow = np.vectorize(math.pow, otypes=[float])
 
 
 def _sum(terms):
@@ -40,8 +42,81 @@ def _haversine(query, columns):
     return 2 * EARTH_RADIUS * _asin(np.minimum(np.sqrt(north**2 + narrowing * east**2), 1))
 
 
-def _from_one(metric, query, columns, scales):
+def _periodic(query, columns, periods):
+    gaps = np.abs(np.fmod(query, periods) - np.fmod(columns, periods))
+    return _euclidean(np.min([gaps, np.abs(gaps - periods), np.abs(gaps - 2 * periods)], axis=0), 1.0)
+
+
+def _powers(gaps, p):
+    if p > 64 or 8 * p % 1:
+        return sum(_pow(gaps.clip(max=1e300 ** (1 / p)), p)) + np.where(
+            (gaps > 1e300 ** (1 / p)).any(axis=0), np.inf, 0
+        )
+    digits, powers = f"{int(8 * p):04b}", 1.0
+    for wanted, step, factor in ((digits[-4::-1], np.square, gaps), (digits[-3:], np.sqrt, np.sqrt(gaps))):
+        for digit in wanted:
+            powers, factor = powers * factor if digit == "1" else powers, step(factor)
+    return _sum(powers)
+
+
+def _minkowski(gaps, p):
+    largest = gaps.max(axis=0)
+    with np.errstate(over="ignore"):
+        sums = _powers(gaps, p)
+    units = np.where(((sums < 1e-270) | (sums > 1e300)) & (largest > 0), largest, 1.0)
+    sums = sums if (units == 1).all() else _powers(gaps / units, p)
+    return np.maximum(_pow(sums, 1 / p) * units, largest)
+
+
+def _root_of(matrix):
+    """Cholesky's factor of the matrix with its diagonal made 1, the greatest pivot first; scaled back."""
+    matrix = np.array(matrix)
+    units = np.where(matrix.diagonal() > 0, np.sqrt(matrix.diagonal()), 1)
+    left, axes = (matrix + matrix.T) / 2 / units / units[:, None], []
+    while left.diagonal().max() > 1e-13:
+        pivot = np.argmax(left.diagonal())
+        axes.append(left[pivot] / math.sqrt(left[pivot, pivot]))
+        others = np.arange(len(left)) != pivot
+        left = (left - np.outer(axes[-1], axes[-1])) * np.outer(others, others)
+    return np.reshape(axes, (-1, len(units))).T * units[:, None]
+
+
+def _mahalanobis(gaps, root):
+    exponents = np.frexp(np.abs(gaps).max(axis=0))[1]
+    turned = sum(np.outer(*pair) for pair in zip(root, np.ldexp(gaps, -exponents), strict=True))
+    return np.ldexp(np.sqrt(_sum(turned**2)), exponents)
+
+
+def _centred(columns):
+    columns = _near_one(columns)
+    return columns - _sum(columns) / len(columns)
+
+
+def root_of_gaps(a, b):
+    """A metric that is no norm, for an index to take as a function. It serves many rows `b` at once too."""
+    total = abs(a[0] - b[0])
+    for j in range(1, len(a)):
+        total = total + abs(a[j] - b[j])
+    return np.sqrt(total)
+
+
+def _from_one(metric, query, columns, scales, parameter):
     match metric:
+        case "euclidean" if parameter is not None:
+            return _periodic(query, columns, parameter[:, None])
+        case "minkowski" if parameter in _NORMS:
+            return _from_one(_NORMS[parameter], query, columns, scales, None)
+        case "minkowski":
+            return _minkowski(np.abs(query - columns), parameter)
+        case "mahalanobis":
+            return _mahalanobis(query - columns, parameter)
+        case "correlation":
+            return _from_one("cosine", _centred(query), _centred(columns), scales, None)
+        case "jaccard":
+            either = np.bitwise_count(query.astype(np.uint8) | columns.astype(np.uint8)).sum(axis=0)
+            return _from_one("hamming", query, columns, scales, None) / np.maximum(either, 1)
+        case "function":
+            return root_of_gaps(query, columns)
         case "euclidean" | "seuclidean":
             return _euclidean(query - columns, scales)
         case "sqeuclidean":
@@ -62,13 +137,15 @@ def _from_one(metric, query, columns, scales):
     raise AssertionError(metric)
 
 
-def distances(metric, queries, rows, scales=None):
+def distances(metric, queries, rows, scales=None, params=None):
     """Every query's distance to every row, as an (m, n) array."""
     columns = np.ascontiguousarray(np.asarray(rows, np.float64).T)
     scales = 1.0 if scales is None else np.array(scales)[:, None]
+    readers = {"p": float, "period": np.array, "VI": _root_of}
+    parameter = next((readers[name](value) for name, value in (params or {}).items()), None)
     found = np.empty((len(queries), len(rows)))
     for at, query in enumerate(np.asarray(queries, np.float64)):
-        found[at] = _from_one(metric, query[:, None], columns, scales)
+        found[at] = _from_one(metric, query[:, None], columns, scales, parameter)
     return found
 
 
@@ -79,9 +156,9 @@ class Ranking:
         self.distances, self.ids = distances, ids
 
     @classmethod
-    def of(cls, queries, rows, ids=None, metric="euclidean", scales=None):
+    def of(cls, queries, rows, ids=None, metric="euclidean", scales=None, params=None):
         ids = np.arange(len(rows)) if ids is None else np.asarray(ids)
-        gaps = distances(metric, queries, rows, scales)
+        gaps = distances(metric, queries, rows, scales, params)
         order = np.lexsort((np.broadcast_to(ids, gaps.shape), gaps))
         return cls(np.take_along_axis(gaps, order, axis=1), ids[order])
 

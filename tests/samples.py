@@ -1,8 +1,12 @@
 """Rows and queries that are hard on bounds, and the sizes that reach each level of the cascade."""
 
+import numba
 import numpy as np
 
 from engine.settings import MAX_MAGNITUDE
+from tests.oracle import root_of_gaps
+
+_COMPILED = numba.njit(root_of_gaps)
 
 # By float type: an offset that leaves few digits, a huge scale, a tiny one, and a subnormal one.
 _EXTREMES = {
@@ -70,6 +74,9 @@ def _floats(kind, random, rows, columns, dtype):
 def _measurable(values, metric):
     if metric == "cosine":
         values[~values.any(axis=1), 0] = 1
+    if metric == "correlation":
+        is_constant = (values == values[:, :1]).all(axis=1)
+        values[is_constant, 0] = values[is_constant, 0] == 0
     if metric == "haversine":
         for column, most in enumerate((90, 360)):
             values[:, column] = np.clip(values[:, column].astype(float), -most, most)
@@ -83,13 +90,51 @@ def rows_of(kind, random, rows, columns, dtype="float32", metric="euclidean"):
         values = np.clip(values * (40 / np.abs(values).mean()) + limits.min + 128, limits.min, limits.max)
     elif metric == "haversine" and kind in ("clusters", "noise", "ties"):
         values *= (45, 90)  # past both poles and the date line
-    return _measurable(values.astype(dtype), metric)
+    rows = values.astype(dtype)
+    if metric == "jaccard" and kind in KINDS[::2]:  # sparse, with counts that differ, down to none
+        rows = np.packbits(np.unpackbits(rows, axis=1) & (random.random(8 * columns) < 0.1), axis=1)
+        rows[np.arange(columns) >= random.integers(2 * columns, size=(len(rows), 1))] = 0
+    return _measurable(rows, metric)
+
+
+def layout_for(metric, columns, dtype):
+    bits = (min(columns, 40), "uint8")
+    layouts = {
+        "haversine": (2, dtype),
+        "hamming": bits,
+        "jaccard": bits,
+        "correlation": (max(columns, 2), dtype),
+    }
+    return layouts.get(metric, (columns, dtype))
+
+
+def metric_options(metric, rows, random):
+    """For `build`: one of METRIC_CODES, with parameters that suit the rows."""
+    columns = rows.shape[1]
+    match metric:
+        case "minkowski":
+            return {"metric": metric, "metric_params": {"p": random.choice([1.125, 1.5, 3, 3, 4.625, 40])}}
+        case "mahalanobis":  # now and then singular
+            root = random.normal(size=(columns, columns - random.choice([0, 0, columns // 2])))
+            return {"metric": metric, "metric_params": {"VI": root @ root.T}}
+        case "periodic":
+            sizes = np.ptp(rows.astype(float), axis=0) * random.choice([0.01, 0.3, 1, 1, 50], columns)
+            periods = np.where(random.random(columns) < 0.2, np.inf, sizes.clip(1e-150, 1e150))
+            return {"metric": "euclidean", "metric_params": {"period": periods}}
+        case "function":
+            return {"metric": _COMPILED, "tree": "vptree"}
+    return {"metric": metric}
+
+
+def function_in(options):
+    """What `open` takes as the metric of an index that was built with these."""
+    return options["metric"] if callable(options["metric"]) else None
 
 
 def queries_for(rows, random, metric="euclidean", scales=None):
     """Thirteen float64 queries: stored rows, rows nudged, midpoints, the origin, and ever farther out."""
     a, b = rows[random.integers(len(rows), size=(2, 13))].astype(np.float64)
-    if metric == "hamming":
+    if metric in ("hamming", "jaccard"):
         a[3:7, 0], a[7:11], a[11], a[12] = b[3:7, 0], random.integers(256, size=a[7:11].shape), 0, 255
         return a
     steps = np.array([0, 0, 1e-9, 1e-3, 0.5, 0.5, 0, 3, 100, 1e4, 1e6, 1e8, 1e11])[:, None]

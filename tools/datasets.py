@@ -9,7 +9,9 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import urllib.request
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -192,12 +194,34 @@ def phrases() -> np.ndarray:
     return _embedded([distinct[pick] for pick in np.sort(picks)], 20)
 
 
+def molecules() -> np.ndarray:
+    """Morgan fingerprints, of radius 2 and 2,048 bits, of the ZINC molecules in MOSES's test set."""
+    from rdkit import Chem
+    from rdkit.Chem.rdFingerprintGenerator import GetMorganGenerator
+
+    with tempfile.TemporaryDirectory() as scratch:
+        download = [
+            "download",
+            "--quiet",
+            "--no-deps",
+            "--only-binary=:all:",
+            "--dest",
+            scratch,
+            "molsets==0.3.1",
+        ]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+            smiles = gzip.decompress(wheel.read("moses/dataset/data/test.csv.gz")).decode().split()[1:]
+    fingerprint = GetMorganGenerator(radius=2, fpSize=2048).GetFingerprintAsNumPy
+    return np.array([np.packbits(fingerprint(Chem.MolFromSmiles(each))) for each in smiles])
+
+
 def noise() -> np.ndarray:
     """Gaussian noise, which has no structure to prune by: 100,000 rows once 1,000 are held out."""
     return np.random.default_rng(0).standard_normal((101_000, 128), np.float32)
 
 
-MAKERS = {maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses, phrases)}
+MAKERS = {maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses, phrases, molecules)}
 
 
 def load(name: str) -> np.ndarray:

@@ -64,6 +64,13 @@ RECIPES = {
     "principal-fine": Recipe("cosine", "ctree", "float32", (300, 120), {"block_size": 4096}, has_keys=True),
     "principal-unrotated": Recipe("euclidean", "ctree", "int8", (200, 130), is_noise=True),
     "bits": Recipe("hamming", "vptree", "uint8", (600, 10), has_gaps_in_ids=True),
+    "bits-counted": Recipe("jaccard", "ctree", "uint8", (300, 12)),
+    "powers": Recipe("minkowski", "vptree", "float32", (200, 4), {"metric_params": {"p": 3.0}}),
+    "centred": Recipe("correlation", "ctree", "float32", (200, 6)),
+    "whitened": Recipe(
+        "mahalanobis", "ctree", "float32", (200, 2), {"metric_params": {"VI": [[2, 1], [1, 3]]}}
+    ),
+    "box": Recipe("euclidean", "ctree", "float32", (200, 3), {"metric_params": {"period": [3.0, 2.0, 1.0]}}),
     "empty": Recipe("euclidean", "ctree", "float32", (0, 4)),
 }
 

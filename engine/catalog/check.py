@@ -13,6 +13,7 @@ from engine.catalog.folder import CATALOG, NOTE
 from engine.catalog.part import Part, StoredPart
 from engine.catalog.snapshot import Snapshot
 from engine.errors import CorruptIndexError, reading_index
+from engine.metrics.compiling import Function
 from engine.segment import Segment
 
 
@@ -31,7 +32,11 @@ class Report:
         return self.ok
 
 
-def verify(path: str | os.PathLike[str], audit: Callable[[Segment], list[str]] | None = None) -> Report:
+def verify(
+    path: str | os.PathLike[str],
+    audit: Callable[[Segment], list[str]] | None = None,
+    function: Function | None = None,
+) -> Report:
     """Read all of an index's latest commit and report any damage. Writers may carry on meanwhile.
 
     `audit` checks a segment's tree and sketches, which takes a search.
@@ -47,13 +52,15 @@ def verify(path: str | os.PathLike[str], audit: Callable[[Segment], list[str]] |
     """
     folder = Path(os.path.abspath(path))
     with reading_index(folder):
-        return Report(_problems(folder, audit))
+        return Report(_problems(folder, audit, function))
 
 
-def _problems(folder: Path, audit: Callable[[Segment], list[str]] | None) -> list[str]:
+def _problems(
+    folder: Path, audit: Callable[[Segment], list[str]] | None, function: Function | None
+) -> list[str]:
     problems: list[str] = []
     try:
-        snapshot = read_commit(folder, None, problems.append).snapshot
+        snapshot = read_commit(folder, None, problems.append, None, function).snapshot
     except CorruptIndexError as error:
         return [*problems, str(error)]
     if not problems:

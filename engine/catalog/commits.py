@@ -27,7 +27,8 @@ from engine.catalog.part import OnDamage
 from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Snapshot
 from engine.catalog.writing import FileMaker
-from engine.errors import CorruptIndexError, IndexBusyError, reading_index
+from engine.errors import CorruptIndexError, IndexBusyError, InvalidInputError, reading_index
+from engine.metrics.compiling import Function
 from engine.pager.cache import Cache
 from engine.system import files
 
@@ -50,6 +51,7 @@ def read_commit(
     previous: Commit | None = None,
     on_damage: OnDamage | None = None,
     cache: Cache | None = None,
+    function: Function | None = None,
 ) -> Commit:
     """The latest commit, which shares mapped files with `previous`, or is `previous`.
 
@@ -62,9 +64,13 @@ def read_commit(
             faults: list[str] = []
             try:
                 if on_damage is None:
-                    return _assemble(folder, _read_catalog(folder), previous, None, cache)
+                    return _assemble(folder, _with(function, _read_catalog(folder)), previous, None, cache)
                 commit = _assemble(
-                    folder, _salvage_catalog(folder, faults.append), None, faults.append, cache
+                    folder,
+                    _with(function, _salvage_catalog(folder, faults.append)),
+                    None,
+                    faults.append,
+                    cache,
                 )
             except (CorruptIndexError, PermissionError) as error:
                 faults.append(str(error))
@@ -170,6 +176,17 @@ def _read_catalog(folder: Path) -> Contents:
             "It is damaged, or was copied while the index was changing."
         )
     return contents
+
+
+def _with(function: Function | None, contents: Contents) -> Contents:
+    """Put a handle's metric function into the settings, for all that is made from them."""
+    if function is None:
+        return contents
+    definition = contents.manifest.definition
+    if definition.settings.metric != "function":
+        raise InvalidInputError(f"This index's metric is {definition.settings.metric}: leave metric= out.")
+    definition = replace(definition, settings=replace(definition.settings, function=function))
+    return contents._replace(manifest=contents.manifest._replace(definition=definition))
 
 
 def _assemble(

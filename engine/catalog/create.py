@@ -28,6 +28,7 @@ from engine.catalog.publishing import FolderKind, publishing
 from engine.catalog.snapshot import Snapshot
 from engine.catalog.writing import FileMaker
 from engine.errors import CorruptIndexError, EngineError, FormatVersionError, InvalidInputError, reading_index
+from engine.metrics import metric_of
 from engine.segment import BuildOptions
 from engine.settings import Settings
 from engine.system import files
@@ -92,6 +93,7 @@ def create_index(
         )
         intake = Intake(Snapshot(folder, definition, (), Pending(definition), 0, 0), source, Mode.BUILD)
         part, definition = maker.write_part(intake.definition, intake.rows())
+        metric_of(definition.settings).settled()  # some cannot begin with no rows
         stored = (part,) if part else ()
         snapshot = Snapshot(folder, definition, stored, Pending(definition), generation, intake.next_id)
         if intake.definition.settings.scales is None:

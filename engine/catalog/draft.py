@@ -28,10 +28,10 @@ from engine.catalog.pending import Pending
 from engine.catalog.snapshot import Selection, Snapshot
 from engine.catalog.writing import FileMaker
 from engine.errors import InvalidInputError
+from engine.metrics import metric_of
 from engine.pager.cache import Cache
 from engine.segment import BuildOptions
 from engine.settings import FORMAT_VERSION, Settings
-from engine.sketch.extent import Extent
 from engine.system import files
 from engine.system.locks import WriterLock
 
@@ -106,11 +106,8 @@ class Draft:
         if definition is not self.snapshot.definition:
             pending = pending.repacked(definition)
         pending = pending.extended(batch)
-        if definition.settings.metric == "seuclidean" and definition.settings.scales is None:
-            definition = replace(
-                definition,
-                settings=replace(definition.settings, scales=_scales(definition.settings, pending)),
-            )
+        if not metric_of(definition.settings).is_settled:
+            definition = replace(definition, settings=_settled(definition.settings, pending))
             pending = pending.repacked(definition)
         self._advance([*self.snapshot.stored, *filter(None, [part])], pending, definition, intake.next_id)
         self._log(Change(added=batch))
@@ -275,6 +272,9 @@ class Draft:
             # Mostly rows that were replaced: dropping them makes room without a segment.
             self._advance(self.snapshot.stored, pending.repacked(self.snapshot.definition))
             self._changes = None
+        # Only a segment keeps the distances that tell a metric function from another.
+        if self.snapshot.settings.function and not self.snapshot.stored and self.snapshot.pending.rows > 1:
+            self._merge([self.snapshot.pending])
         while parts := merging.plan_merge(self.snapshot.stored, self.snapshot.pending):
             self._merge(parts)
 
@@ -330,7 +330,7 @@ def _detached(columns: pa.RecordBatch) -> pa.RecordBatch:
     return pa.ipc.read_record_batch(columns.serialize(), columns.schema)
 
 
-def _scales(settings: Settings, pending: Pending) -> tuple[float, ...] | None:
-    extent = Extent(settings)
-    extent.add(pending.vectors)
-    return extent.scales()
+def _settled(settings: Settings, pending: Pending) -> Settings:
+    metric = metric_of(settings)
+    metric.observe(pending.vectors)
+    return metric.settled()

@@ -17,7 +17,8 @@ from engine.catalog.snapshot import Snapshot
 from engine.errors import InvalidInputError
 from engine.formats import Chunk, Source, open_source
 from engine.formats.chunk import chunk_bytes_for
-from engine.metrics import check_rows, check_spread
+from engine.metrics import check_rows, metric_of
+from engine.metrics.standardized import check_spread
 from engine.segment.layout import MAX_POSITIONS
 
 if TYPE_CHECKING:
@@ -101,7 +102,9 @@ class Intake:
         for chunk in self._chunks:
             if not len(chunk.vectors):
                 continue
-            check_rows(chunk.vectors, self.definition.settings.metric, chunk.row_numbers)
+            settings = self.definition.settings
+            check_rows(chunk.vectors, settings.metric, chunk.row_numbers)
+            metric_of(settings).check_added(chunk.vectors, chunk.row_numbers)
             if chunk.attributes is not None:
                 self._require_same_order(chunk.attributes.schema)
             ids, existing = self._identify(chunk, chunk.keys)

@@ -108,6 +108,7 @@ class Manifest(NamedTuple):
         segments = [entry._asdict() for entry in self.segments]
         fields = {**asdict(self.definition), "segments": segments, "next_file": self.next_file}
         fields |= {"is_backup": True} if self.is_backup else {}
+        del fields["settings"]["function"]
         return json.dumps(fields, default=lambda data: {_BYTES: base64.b64encode(data).decode()}).encode()
 
     @classmethod

@@ -24,6 +24,7 @@ from engine.catalog.part import OnDamage
 from engine.catalog.snapshot import Snapshot
 from engine.errors import ClosedIndexError, EngineError, InvalidInputError, ReadOnlyIndexError
 from engine.formats.labels import as_ids, as_keys
+from engine.metrics.compiling import Function
 from engine.pager.cache import Cache
 from engine.progress import OnProgress
 from engine.segment import BuildOptions
@@ -60,6 +61,7 @@ class Store:
         timeout: float = 10.0,
         on_damage: OnDamage | None = None,
         cache: Cache | None = None,
+        function: Function | None = None,
     ) -> None:
         if writable and on_damage is not None:
             raise InvalidInputError(
@@ -71,8 +73,8 @@ class Store:
         self.writable = writable
         self._options = BuildOptions(memory=memory)
         self._timeout = seconds(timeout, "timeout")
-        self._on_damage, self._cache = on_damage, cache
-        self._commit: Commit | None = read_commit(self.path, None, on_damage, cache)
+        self._on_damage, self._cache, self._function = on_damage, cache, function
+        self._commit: Commit | None = read_commit(self.path, None, on_damage, cache, function)
         if writable and not files.can_write(self.path):
             raise PermissionError(f"{self.path} is read-only. Open it without writable=True.")
         self._commit_lock = threading.Lock()
@@ -250,7 +252,7 @@ class Store:
         with self._commit_lock:
             if self._commit is None:
                 raise self._closed()
-            self._commit = read_commit(self.path, self._commit, self._on_damage, self._cache)
+            self._commit = read_commit(self.path, self._commit, self._on_damage, self._cache, self._function)
             return self._commit
 
     def _closed(self) -> ClosedIndexError:

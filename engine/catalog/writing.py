@@ -62,7 +62,7 @@ class FileMaker:
     def write_part(
         self, definition: Definition, rows: Iterable[Rows], labels: Labels | None = None
     ) -> tuple[StoredPart | None, Definition]:
-        """A part for these rows, if there are any, and the definition with any scales that they fixed."""
+        """A part for these rows, if there are any, and the definition with any settings that they fixed."""
         number, space = self._workspace()
         settings, path = definition.settings, space / numbered(number, "segment")
         files.make_directory(space / "segment-scratch")
@@ -80,8 +80,8 @@ class FileMaker:
         if summary is None:
             return None, definition
         files.remove(space / "segment-scratch")
-        if settings.scales is None and summary.scales is not None:
-            definition = replace(definition, settings=replace(settings, scales=summary.scales))
+        if summary.settings is not settings:
+            definition = replace(definition, settings=summary.settings)
         segment_file = self._publish(path, summary.checksum)
         entry = SegmentEntry(number, summary.rows, summary.clustering, segment_file, format=FORMAT_VERSION)
         if columns is not None:

@@ -10,11 +10,11 @@ from collections.abc import Callable
 import numpy as np
 
 from engine.kernels.compiler import EntryPoint
-from engine.kernels.distances import EARTH_DIAMETER
 from engine.kernels.heaps import sink_hit
 from engine.kernels.lanes import LANES, at_most, lane, load, padded, splat
 from engine.kernels.scalars import lowest_one, quotient
 from engine.kernels.spans import Doubles, Floats, Longs, subspan
+from engine.metrics.angles import EARTH_DIAMETER
 from engine.pager.report import TotalIO
 from engine.planning.plan import Plan
 from engine.planning.request import nearest_request

@@ -26,9 +26,9 @@ from engine.formats.columns import Layout
 from engine.formats.inputs import open_input
 from engine.formats.labels import as_keys, names_columns, new_ids
 from engine.formats.source import TEXT_OPTIONS, file_options
-from engine.metrics import check_spread, stated_metric
+from engine.metrics import metric_of, parameters_of, stated_metric
+from engine.metrics.standardized import check_spread
 from engine.progress import OnProgress, reporting
-from engine.sketch.extent import Extent
 
 
 def build(
@@ -49,6 +49,7 @@ def build(
     columns: Any = None,
     missing: str = "error",
     scales: Any = None,
+    metric_params: dict[str, Any] | None = None,
     memory: int | str = "1GB",
     overwrite: bool = False,
     seed: int = 0,
@@ -92,6 +93,9 @@ def build(
     reading["chunk_bytes"] = chunk_bytes_for(parse_memory(memory))
     options = {"tree": tree, "clustering": clustering, "metric": metric, "block_size": block_size}
     options |= {"sketches": sketches, "scales": scales, "memory": memory, "seed": seed, "threads": threads}
+    options["metric_params"] = metric_params
+    if callable(metric):
+        raise InvalidInputError("Shards take only a named metric. For a function, use engine.build.")
     root, cluster = Path(os.path.realpath(path)), Cluster(client)
     try:
         with reporting(progress) as report, new_build(root, overwrite) as new, cluster.job() as job:
@@ -103,7 +107,7 @@ def build(
             for warning in survey.warnings:
                 warnings.warn(warning, stacklevel=2)
             count = max(1, min(int(shards or len(workers)), survey.input.rows))
-            options |= {"metric": survey.metric, "scales": survey.scales}
+            options |= survey.metric
             if threads is None:
                 options["threads"] = max(1, min(workers.values()) // -(-count // len(workers)))
             built = _build_shards(job, list(workers), count, survey, given, options, new.scratch, report)
@@ -171,8 +175,8 @@ class _Survey:
 
     input: inputs.FilesInPlace | inputs.CopiedRows
     layout: Layout | None
-    metric: str
-    scales: tuple[float, ...] | None
+    metric: dict[str, Any]
+    """It and its parameters, as `build` takes them."""
     notes: list[str]
     warnings: list[Warning]
 
@@ -180,7 +184,7 @@ class _Survey:
 def _survey(
     paths: list[str], reading: dict[str, Any], given: dict[str, Any], options: dict[str, Any], scratch: Path
 ) -> _Survey:
-    """Open the input as `engine.build` would. It is read through only for means, scales or a copy."""
+    """Open the input as `engine.build` would. It is read through only for means, a metric or a copy."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         survey = _surveyed(paths, reading, given, options, scratch)
@@ -196,17 +200,18 @@ def _surveyed(
     )
     source, trial = open_source(files, **reading | given), attempt_path(scratch)
     options = options | {"metric": options["metric"] or stated_metric(source.stated_metric)}
-    # An index of no rows finds a bad option before any work is done.
-    with building.build(trial, np.empty((0, source.dimensions), source.dtype), **options) as index:
+    # An index of no rows finds a bad option before any work is done. It cannot show a covariance.
+    is_learnt = options["metric"] == "mahalanobis" and not options["metric_params"]
+    tried = options | ({"metric": "euclidean"} if is_learnt else {})
+    with building.build(trial, np.empty((0, source.dimensions), source.dtype), **tried) as index:
         settings = index.snapshot.settings
-    extent, needs_scales = Extent(settings), settings.metric == "seuclidean" and settings.scales is None
-    measured = 0
+    metric = metric_of(replace(settings, metric="mahalanobis") if is_learnt else settings)
+    metric.check_layout()
+    needs_rows = not metric.is_settled
 
     def measure(chunk: Chunk) -> Chunk:
-        nonlocal measured
-        if needs_scales and len(chunk.vectors):
-            extent.add(chunk.vectors)
-            measured += len(chunk.vectors)
+        if needs_rows and len(chunk.vectors):
+            metric.observe(chunk.vectors)
         return chunk
 
     chunks = map(measure, source.chunks())
@@ -214,17 +219,18 @@ def _surveyed(
     if not files.seekable:
         rows, notes = inputs.CopiedRows.write(chunks, scratch), source.describe()
     else:
-        if needs_scales:
+        if needs_rows:
             deque(chunks, 0)
         means = {name: value for name, value in (source.layout or {}).items() if name == "means"}
         found = {"dimensions": source.dimensions, "dtype": source.dtype, "exact": reading["dtype"] is None}
         rows = inputs.FilesInPlace(files, reading | found | {"layout": means})
         # The last line counts dropped or filled values, of rows that have not been read.
         notes = source.describe()[: None if reading["missing"] == "error" else -1]
-    scales = extent.scales() if measured else settings.scales
-    if measured and scales and 1.0 in scales:
+    settings = metric.settled()
+    if metric.rows and 1.0 in (settings.scales or ()):
         check_spread(chunk.vectors for chunk in rows.chunks(0, rows.rows, {}))
-    return _Survey(rows, source.layout, settings.metric, scales, notes, [])
+    chosen = {"metric": settings.metric, "scales": settings.scales, "metric_params": parameters_of(settings)}
+    return _Survey(rows, source.layout, chosen, notes, [])
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ bounded size, which a `Source` checks and hands on as *chunks* (`source`).
 Importing this package imports NumPy only, and arrays never need more.
 """
 
+from engine.errors import GuessWarning
 from engine.formats.chunk import Chunk
-from engine.formats.pieces import GuessWarning, UnusedColumnsWarning
+from engine.formats.pieces import UnusedColumnsWarning
 from engine.formats.source import Source, open_queries, open_source, read_queries
 
 __all__ = [

@@ -32,10 +32,6 @@ class UnusedColumnsWarning(UserWarning):
     """Columns were left out although the caller did not choose any."""
 
 
-class GuessWarning(UserWarning):
-    """Something that the input does not state was assumed."""
-
-
 class Piece:
     """What matrices and tables share."""
 

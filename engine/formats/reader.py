@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from engine.errors import InvalidInputError
+from engine.errors import GuessWarning, InvalidInputError
 from engine.formats.columns import ColumnPlan, Layout, listing, make_plan, new_columns
 from engine.formats.inputs import Input
 from engine.formats.labels import names_columns
-from engine.formats.pieces import GuessWarning, Matrix, Piece, Places, RawChunk, Table
+from engine.formats.pieces import Matrix, Piece, Places, RawChunk, Table
 from engine.formats.values import FLOAT64, STORED, convert, widened
 from engine.settings import MAX_DIMENSIONS
 

@@ -27,6 +27,7 @@ from engine.formats.values import (
     stored_type,
     surely_usable,
 )
+from engine.metrics import packs_bits
 from engine.settings import MAX_DIMENSIONS
 from engine.system.process import memory_limit
 
@@ -299,7 +300,7 @@ def open_source(
         )
     reader = Reader(opened, columns, labels, layout, ROLES, dimensions)
     # With a type and no width to go by, wide integers are bytes that the caller asks to have narrowed.
-    bits = metric == "hamming" and (target is None or dimensions is not None)
+    bits = packs_bits(metric) and (target is None or dimensions is not None)
     return _Stream(reader, target, exact or target is None, missing, layout, chunk_bytes, bits)
 
 
@@ -321,7 +322,7 @@ def open_queries(
     """
     opened = open_input(data, file_options("test", dimensions, layout, text))
     reader = Reader(opened, columns, {} if keep is None else {"attributes": keep}, layout, (), dimensions)
-    return _Stream(reader, None, True, missing, layout, chunk_bytes, metric == "hamming", queries=True)
+    return _Stream(reader, None, True, missing, layout, chunk_bytes, packs_bits(metric), queries=True)
 
 
 def read_queries(

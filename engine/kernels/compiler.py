@@ -14,10 +14,10 @@ import inspect
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FunctionType
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numba
 from llvmlite import ir
@@ -223,6 +223,34 @@ def kernel(function: F) -> F:
 def inline(function: F) -> F:
     """Define a kernel that becomes part of each caller."""
     return _define_kernel(function, is_inline=True)
+
+
+def switch(cases: Sequence[Callable[P, R]]) -> Callable[Concatenate[int, P], R]:
+    """Define an instruction that calls one of these kernels, given its number and then its arguments."""
+    result = numba_type(cases[0].__annotations__["return"]) or types.none
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Value:
+        outcome = Emitter(context, builder).variable(context.get_constant_null(result))
+        blocks = {case: builder.append_basic_block() for case in dict.fromkeys(cases)}
+        after = builder.append_basic_block()
+        table = builder.switch(values[0], blocks[cases[0]])
+        for number, case in enumerate(cases):
+            table.add_case(I64(number), blocks[case])
+        for case, block in blocks.items():
+            builder.position_at_end(block)
+            callee = context.typing_context.resolve_value_type(case)
+            typed = context.typing_context.resolve_function_type(callee, signature.args[1:], {})
+            builder.store(context.get_function(callee, typed)(builder, values[1:]), outcome)
+            builder.branch(after)
+        builder.position_at_end(after)
+        return builder.load(outcome)
+
+    def chosen(*_: Any) -> Any:
+        return cases  # for the fingerprint
+
+    patterns = [types.Any] * (1 + cases[0].__code__.co_argcount)
+    declare(chosen, patterns, lambda *given: result(*map(types.unliteral, given)), lower)
+    return cast("Callable[Concatenate[int, P], R]", chosen)
 
 
 @functools.cache

@@ -1,34 +1,26 @@
-"""The one float64 routine that defines each metric.
+"""The float64 sums that the metrics are defined by. `engine/metrics/` has the metrics themselves.
 
 Column j is summed in lane j mod 16, in order, and the lanes are then added half to half. Nothing
-is fused or reordered, so a pair has the same bits on every CPU, trigonometry aside. Both operands
-are padded with zeros to a multiple of LANES.
+is fused or reordered, so a pair has the same bits on every CPU, the C library's functions aside.
+Both operands are padded with zeros to a multiple of LANES.
 """
 
 import math
 
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import LANES, absolute, greatest, load_wide, maximum, splat_wide, store, total
-from engine.kernels.scalars import count_ones, greater, lesser, power_of_two_below
-from engine.kernels.spans import Doubles
-from engine.settings import MAX_LATITUDE, MAX_LONGITUDE, METRICS
+from engine.kernels.scalars import greater, lesser, power_of_two_below
+from engine.kernels.spans import Doubles, subspan
 
-EUCLIDEAN, SQEUCLIDEAN, MANHATTAN, CHEBYSHEV, SEUCLIDEAN, COSINE, INNER_PRODUCT, HAVERSINE, HAMMING = range(
-    len(METRICS)
-)
+TINY_SUM = 1e-270
+"""Below this a sum of powers may have lost terms to underflow, so it is redone magnified."""
 
-EARTH_DIAMETER = 2 * 6371.0088
-RADIANS = math.pi / 180
-
-# Below this a sum of squares may have lost terms to underflow, so it is redone magnified.
-# Only tiny scales can make one overflow, and then it is redone shrunk.
-_TINY_SUM = 1e-270
 _MAGNIFIED = 2.0**600
-_LATITUDE_COSINE = 2
 
 
 @inline
-def _sum_of_squares(a: Doubles, b: Doubles, scales: Doubles, factor: float) -> float:
+def sum_of_squares(a: Doubles, b: Doubles, scales: Doubles, factor: float) -> float:
+    """Of the gaps, times a power of two, and over the scales unless those are empty."""
     sums = splat_wide(0.0)
     for j in range(0, len(a), LANES):
         gap = (load_wide(a, j) - load_wide(b, j)) * splat_wide(greater(factor, 1.0))
@@ -39,11 +31,46 @@ def _sum_of_squares(a: Doubles, b: Doubles, scales: Doubles, factor: float) -> f
 
 
 @kernel
+def _extreme_length(a: Doubles, b: Doubles, scales: Doubles, squares: float) -> float:
+    """Only tiny scales can make a sum overflow, and then it is redone shrunk."""
+    factor = _MAGNIFIED if squares < TINY_SUM else 1.0 / _MAGNIFIED
+    return math.sqrt(sum_of_squares(a, b, scales, factor)) / factor
+
+
+@inline
+def scaled_length(a: Doubles, b: Doubles, scales: Doubles) -> float:
+    squares = sum_of_squares(a, b, scales, 1.0)
+    return math.sqrt(squares) if TINY_SUM <= squares < math.inf else _extreme_length(a, b, scales, squares)
+
+
+@inline
+def euclidean(a: Doubles, b: Doubles) -> float:
+    return scaled_length(a, b, subspan(a, 0, 0))
+
+
+@kernel
 def dot(a: Doubles, b: Doubles) -> float:
     sums = splat_wide(0.0)
     for j in range(0, len(a), LANES):
         sums = sums + load_wide(a, j) * load_wide(b, j)
     return total(sums)
+
+
+@kernel
+def take_gaps(query: Doubles, row: Doubles) -> float:
+    """Replace the row by the query less it. Returns the size of the greatest gap."""
+    largest = splat_wide(0.0)
+    for j in range(0, len(row), LANES):
+        gap = load_wide(query, j) - load_wide(row, j)
+        store(row, j, gap)
+        largest = maximum(largest, absolute(gap))
+    return greatest(largest)
+
+
+@kernel
+def divide(values: Doubles, divisor: float) -> None:
+    for j in range(0, len(values), LANES):
+        store(values, j, load_wide(values, j) / splat_wide(divisor))
 
 
 @kernel
@@ -56,61 +83,3 @@ def normalise(values: Doubles) -> float:
     for j in range(0, len(values), LANES):
         store(values, j, load_wide(values, j) * splat_wide(1.0 / unit))
     return unit
-
-
-@inline
-def prepare_query(metric: int, query: Doubles) -> bool:
-    """Do once, in place, what every distance from this widened query needs. False if it has none."""
-    if metric == COSINE:
-        normalise(query)
-        return dot(query, query) > 0.0
-    if metric == HAVERSINE:
-        query[_LATITUDE_COSINE] = math.cos(query[0] * RADIANS)
-        return abs(query[0]) <= MAX_LATITUDE and abs(query[1]) <= MAX_LONGITUDE
-    return True
-
-
-@kernel
-def _rarer_distance(metric: int, query: Doubles, row: Doubles) -> float:
-    if metric == INNER_PRODUCT:
-        return 0.0 - dot(query, row)
-    if metric == COSINE:
-        squares = dot(row, row)
-        if not 1e-140 < squares < 1e140:
-            normalise(row)
-            squares = dot(row, row)
-        # One root of the product, so that a row is at exactly 0 from itself.
-        return lesser(greater(1.0 - dot(query, row) / math.sqrt(dot(query, query) * squares), 0.0), 2.0)
-    if metric == HAVERSINE:
-        north = math.sin((query[0] - row[0]) * (RADIANS / 2))
-        east = math.sin((query[1] - row[1]) * (RADIANS / 2))
-        narrowing = query[_LATITUDE_COSINE] * math.cos(row[0] * RADIANS)
-        return EARTH_DIAMETER * math.asin(lesser(math.sqrt(north * north + narrowing * (east * east)), 1.0))
-    if metric == HAMMING:
-        bits = 0
-        for j in range(len(query)):
-            bits += count_ones(int(query[j]) ^ int(row[j]))
-        return float(bits)
-    gaps = splat_wide(0.0)
-    for j in range(0, len(query), LANES):
-        gap = absolute(load_wide(query, j) - load_wide(row, j))
-        gaps = gaps + gap if metric == MANHATTAN else maximum(gaps, gap)
-    return total(gaps) if metric == MANHATTAN else greatest(gaps)
-
-
-@inline
-def distance(metric: int, query: Doubles, row: Doubles, scales: Doubles) -> float:
-    """The distance between two widened rows.
-
-    The query has been through `prepare_query`, and for cosine the row may be rescaled in place.
-    `scales` is empty except for seuclidean.
-    """
-    if metric > SQEUCLIDEAN and metric != SEUCLIDEAN:
-        return _rarer_distance(metric, query, row)
-    squares = _sum_of_squares(query, row, scales, 1.0)
-    if metric == SQEUCLIDEAN:
-        return squares
-    if not _TINY_SUM <= squares < math.inf:
-        factor = _MAGNIFIED if squares < _TINY_SUM else 1.0 / _MAGNIFIED
-        return math.sqrt(_sum_of_squares(query, row, scales, factor)) / factor
-    return math.sqrt(squares)

@@ -93,8 +93,10 @@ class _Walk:
             self._add_globals(definition.__code__, definition.__globals__)
 
     def _add_class(self, kind: type) -> None:
-        # A struct's methods are for Python alone.
-        wanted = (int, float, str, tuple) + (() if issubclass(kind, ctypes.Structure) else (FunctionType,))
+        # The methods of a struct or an exception are for Python alone.
+        wanted = (int, float, str, tuple) + (
+            () if issubclass(kind, (ctypes.Structure, Exception)) else (FunctionType,)
+        )
         members = {name: value for name, value in vars(kind).items() if isinstance(value, wanted)}
         members.pop("__firstlineno__", None)
         self.add((kind.__bases__, inspect.get_annotations(kind), getattr(kind, "numba_type", None), members))

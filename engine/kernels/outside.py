@@ -2,8 +2,8 @@
 
 from llvmlite import ir
 
-from engine.kernels.compiler import I32, I64, Emitter, Value, effect, instruction
-from engine.kernels.spans import ADDRESS, Bytes, Longs, address_of
+from engine.kernels.compiler import F64, I32, I64, Emitter, Value, effect, instruction
+from engine.kernels.spans import ADDRESS, Bytes, Doubles, Longs, address_of
 
 
 def _word(emit: Emitter, words: Value, index: Value) -> Value:
@@ -39,6 +39,13 @@ def address_in(emit: Emitter, span: Bytes) -> Value:
 def call_at(emit: Emitter, function: int, a: int, b: int, c: int, d: int) -> Value:
     """Call a C function of up to four integers or pointers. If it returns an `int`, use only the low half."""
     return emit.call(emit.inttoptr(function, ir.FunctionType(I64, [I64] * 4).as_pointer()), [a, b, c, d])
+
+
+@instruction(float)
+def call_on_rows(emit: Emitter, function: int, a: Doubles, b: Doubles) -> Value:
+    """Call a C function of two pointers that returns a double."""
+    callee = emit.inttoptr(function, ir.FunctionType(F64, [ADDRESS] * 2).as_pointer())
+    return emit.call(callee, [emit.extract_value(row, 0) for row in (a, b)])
 
 
 @instruction(bool)

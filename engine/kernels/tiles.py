@@ -5,7 +5,7 @@ is a query's side: a threshold, a shift, then its code words. Row r survives a p
 
     max(bias[r] >> shift, bias[r]) + Σ row bytes (unsigned) × probe bytes (signed) >= threshold
 
-so a large positive bias always survives. For Hamming the sum is minus the bits that differ.
+so a large positive bias always survives.
 
 AVX2 has no byte dot product, and widening each pair of products would take as long as making it.
 So it sums a *stretch* of ten words in 16 bits, modulo 2¹⁶, from a *start* that follows the probe's
@@ -159,10 +159,6 @@ def sums_stretches(emit: Emitter) -> Value:
     return ir.IntType(1)(_byte_product(emit) is _dot_in_shorts)
 
 
-def _differing_bits(emit: Emitter, sums: Value, rows: Value, probe: Value) -> Value:
-    return emit.sub(sums, emit.call_named("llvm.ctpop.v16i32", _WORDS, emit.xor(rows, probe)))
-
-
 def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: list[Value]) -> list[Value]:
     """A 64-bit mask per probe. As many groups go at once as the CPU has registers for their sums."""
     words = emit.sub(emit.udiv(emit.extract_value(tile, 1), I64(TILE_ROWS)), I64(1))
@@ -236,27 +232,20 @@ def _survivors(emit: Emitter, step: Step, tile: Value, probes: Value, starts: li
     return masks
 
 
-def _either_survivors(
-    emit: Emitter, hamming: Value, tile: Value, probes: Value, starts: list[Value]
-) -> Value:
-    masks = emit.variable(ir.ArrayType(I64, len(starts))(None))
-    with emit.if_else(hamming, likely=False) as branches:
-        for branch, step in zip(branches, (_differing_bits, _byte_product(emit)), strict=True):
-            with branch:
-                for probe, mask in enumerate(_survivors(emit, step, tile, probes, starts)):
-                    emit.store(mask, emit.gep(masks, [I64(0), I64(probe)]))
-    return emit.load(masks)
-
-
 @instruction(int)
-def survivors_of_one(emit: Emitter, hamming: bool, tile: Ints, probes: Ints, start: int) -> Value:
+def survivors_of_one(emit: Emitter, tile: Ints, probes: Ints, start: int) -> Value:
     """A bit for each row that survives the probe at `start`."""
-    return emit.extract_value(_either_survivors(emit, hamming, tile, probes, [start]), 0)
+    return _survivors(emit, _byte_product(emit), tile, probes, [start])[0]
+
+
+def four_masks(emit: Emitter, masks: list[Value]) -> Value:
+    together = ir.ArrayType(I64, 4)(None)
+    for probe, mask in enumerate(masks):
+        together = emit.insert_value(together, mask, probe)
+    return together
 
 
 @instruction(FourMasks)
-def survivors_of_four(
-    emit: Emitter, hamming: bool, tile: Ints, probes: Ints, a: int, b: int, c: int, d: int
-) -> Value:
+def survivors_of_four(emit: Emitter, tile: Ints, probes: Ints, a: int, b: int, c: int, d: int) -> Value:
     """The same for four probes, which share each load of the tile."""
-    return _either_survivors(emit, hamming, tile, probes, [a, b, c, d])
+    return four_masks(emit, _survivors(emit, _byte_product(emit), tile, probes, [a, b, c, d]))

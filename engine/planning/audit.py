@@ -9,12 +9,13 @@ from engine.planning.request import Request
 from engine.planning.tasks import Searched
 from engine.search.task import COUNT, HITS, UnusableQueryError
 from engine.segment import Segment
-from engine.settings import METRICS
 from engine.trees.nodes import IDENTICAL, LINK, entries_of
 
 
 def search_problems(segment: Segment) -> list[str]:
     """Look for each row, at its own distance and position. A bound that excludes it is a problem."""
+    if not segment.metric.has_distances:
+        return []
     try:
         return _unfindable_rows(segment) or _unordered_copies(segment)
     except CorruptIndexError as error:
@@ -27,9 +28,7 @@ def _unfindable_rows(segment: Segment) -> list[str]:
     plan = Plan(Request(COUNT), [Searched(segment, None, segment.rows)], TotalIO(), {})
     problems = []
     for positions, vectors, ids in segment.chunks():
-        limits = np.zeros(len(ids))
-        if METRICS[segment.header.shape.metric] == "inner_product":
-            limits = 1e-300 - np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64) * (1 - 1e-9)
+        limits = segment.metric.self_distances(vectors)
         found = plan.count(vectors, limits, None, np.column_stack([positions, positions + 1]))[:, HITS]
         if len(lost := np.flatnonzero(found != 1)):
             page = segment.regions.leaves + positions[lost[0]] // segment.regions.page_size

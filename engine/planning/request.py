@@ -9,6 +9,7 @@ import numpy as np
 
 from engine.arguments import one_of, whole_number
 from engine.errors import InvalidInputError
+from engine.metrics import BY_NAME
 from engine.search.finding.strategies import STRATEGIES
 from engine.search.task import NEAREST, NO_PAGE_LIMIT
 
@@ -50,8 +51,7 @@ def checked_limits(value: Any, name: str, metric: str, queries: int) -> np.ndarr
         raise InvalidInputError(
             f"{name} must be a number, or one for each of the {queries} queries; not {shown}"
         )
-    # An inner product's distance is below zero for any rows that point the same way.
-    usable = limits >= (-math.inf if metric == "inner_product" else 0)
+    usable = limits >= BY_NAME[metric].LEAST_DISTANCE
     if not usable.all():
         where = f" for query row {usable.argmin()}" if limits.ndim else ""
         raise InvalidInputError(f"{name}{where} is {limits.flat[usable.argmin()]}: give a distance from 0 up")

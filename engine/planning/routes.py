@@ -67,7 +67,7 @@ def routes_for(segment: Segment, rows: int, k: int, may_screen: bool) -> tuple[i
             may_screen &= rows <= _GREATEST_SHARE_SCREENED * segment.rows
     screened = _SCREENING + _DISTANCES_PER_SCREENED_HIT * k * distance
     screened += rows * (_COMPARISON + _COMPARISON_PER_DIMENSION * shape.dimensions)
-    has_bounding_space = shape.relative_slack > 0
+    has_bounding_space = shape.relative_slack > 0 and not shape.is_one_sided
     if not may_screen or not has_bounding_space or screened >= unscreened:
         return route, NEVER
     copying = rows * (_COPY + _COPY_PER_DIMENSION * shape.dimensions)

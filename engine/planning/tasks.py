@@ -122,7 +122,9 @@ def steps_for(
             may_screen = may_share and (request.goal != ANY or segment.header.root == NO_ROOT)
             route, least_screened = routes_for(segment, rows, k, may_screen)
         eps = 0.0 if route == MEASURED else request.eps
-        keeps_upper_bounds = is_plain and not eps and k <= MOST_UPPER_BOUNDS
+        keeps_upper_bounds = (
+            is_plain and not eps and k <= MOST_UPPER_BOUNDS and not segment.header.shape.is_one_sided
+        )
         # A later segment inherits its reach from the first, which is the largest.
         seed_rows = _SEEDING_FACTOR * (math.sqrt(segment.rows * k) + k) + 1
         task = Task(

@@ -3,12 +3,12 @@
 import math
 
 from engine.kernels.compiler import EntryPoint, inline, kernel
-from engine.kernels.distances import prepare_query
 from engine.kernels.lanes import ALL_LANES, LANES, absolute, at_most, load_wide, splat_wide, store
 from engine.kernels.rows import widen
 from engine.kernels.scalars import quotient
 from engine.kernels.spans import Bytes, Doubles, Ints, Longs, subspan
 from engine.kernels.structs import Struct
+from engine.metrics.dispatch import prepare_query
 from engine.pager.cache import advance_clock
 from engine.pager.counter import DISK_ACCESSES, OTHER_PAGES, close_tally
 from engine.pager.report import add_to_totals
@@ -35,6 +35,7 @@ from engine.search.task import (
     NEAREST,
     RUN_ROWS,
     SCREENED,
+    VANTAGE_DISTANCES,
     WITHIN,
     Task,
     UnusableQueryError,
@@ -88,7 +89,7 @@ def _load_values(task: Task, query: Query, row: Bytes, row_type: int) -> None:
     for j in range(0, len(query.values), LANES):
         if at_most(absolute(load_wide(query.values, j)), splat_wide(MAX_MAGNITUDE)) != ALL_LANES:
             raise UnusableQueryError()
-    if not prepare_query(shape.metric, query.values):
+    if not prepare_query(shape.metric, task.segment.model, query.values):
         raise UnusableQueryError()
 
 
@@ -126,17 +127,22 @@ def _place(task: Task, search: Search, query: Query) -> bool:
     """Place the query in this segment's bounding space. False if its budget does not go that far."""
     segment, point, reach = task.segment, search.point, query.reach
     model, shape = segment.model, segment.model.shape
-    if task.route != MEASURED or len(model.scales):
+    if task.route != MEASURED or len(model.constants):
         size = model_size(model, task.route == BY_TREE)
         first, last = model_pages(segment, size)
         if not can_afford(query.allowance, query.tally, first, last, 0):
             return False
         read_model(segment, query.tally, search.model_cursor, size)
-        note_work(search.scanner.refiner.measurer.watch, segment.file, _WORK_PER_QUERY + size)
+        note_work(
+            search.scanner.refiner.measurer.watch,
+            segment.file,
+            _WORK_PER_QUERY + size + model.call_work * shape.tree_axes,
+        )
     if task.route == MEASURED:
         return True
     place(model, query.values, True, shape.rotated_axes * (task.route == BY_TREE), point)
     reach.slack, reach.product_unit = point.slack, point.product_unit
+    query.tally.counters[VANTAGE_DISTANCES] += shape.tree_axes if model.function else 0
     if task.route == SCREENED:
         for axis in range(0, len(point.centred), LANES):
             store(query.probe.point, axis, load_wide(point.centred, axis))

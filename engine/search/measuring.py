@@ -3,12 +3,12 @@
 import math
 
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.distances import distance
 from engine.kernels.heaps import precedes, sink
 from engine.kernels.rows import widen
 from engine.kernels.scalars import greater, lesser, lowest_one, payload_of, quotient, rank_of
 from engine.kernels.spans import Bytes, Doubles, Longs, as_longs, subspan
 from engine.kernels.structs import Struct
+from engine.metrics.dispatch import distance
 from engine.pager.ahead import CACHE_LINE
 from engine.pager.counter import LEAF_ROWS, Tally, has_page
 from engine.pager.reading import read_page, reread_page
@@ -105,12 +105,15 @@ def _distance_to(task: Task, measurer: Measurer, query: Query, position: int, ro
     if not load_row(task, measurer, query, position, rows_end):
         return math.nan
     query.tally.counters[DISTANCES] += 1
-    return distance(model.shape.metric, query.values, measurer.row, model.scales)
+    return distance(model, query.values, measurer.row, query.limit)
 
 
 @inline
 def _note_distances(task: Task, measurer: Measurer, count: int) -> None:
-    each = _WORK_PER_DISTANCE + _WORK_PER_COLUMN * task.segment.model.shape.columns
+    model = task.segment.model
+    each = (
+        _WORK_PER_DISTANCE + _WORK_PER_COLUMN * (model.shape.columns + len(model.constants)) + model.call_work
+    )
     if task.segment.file.frames.sets:  # a row may cost a copy of its whole leaf
         each += _WORK_PER_COLUMN * task.segment.file.block_size
     note_work(measurer.watch, task.segment.file, count * each)

@@ -8,7 +8,7 @@ from engine.kernels.scalars import greater, lesser, lowest_one, ranked
 from engine.kernels.spans import Floats, Longs, subspan
 from engine.kernels.structs import Struct
 from engine.sketch.model import Shape
-from engine.sketch.space import UNBOUNDED, length_of_distance, widened
+from engine.sketch.space import UNBOUNDED, bend, length_of_distance, widened
 
 # Inserting into a longer list costs more than the leaves that it saves.
 MOST_UPPER_BOUNDS = 256
@@ -46,9 +46,10 @@ def reach_to(reach: Reach, shape: Shape, limit: float) -> None:
 
 @inline
 def set_certain(reach: Reach, shape: Shape, radius: float) -> None:
-    if reach.slack < UNBOUNDED:
+    if reach.slack < UNBOUNDED and not shape.is_one_sided:
         length = length_of_distance(shape, radius, reach.product_unit)
-        reach.certain = lesser((length - reach.slack) / (1.0 + shape.relative_slack), UNBOUNDED)
+        length = lesser(length, UNBOUNDED)
+        reach.certain = (length / bend(shape, length) - reach.slack) / (1.0 + shape.relative_slack)
 
 
 @inline
@@ -79,7 +80,7 @@ def keep_upper_bounds(reach: Reach, shape: Shape, k: int, bounds: Lanes, chosen:
     _keep_least(reach.upper_bounds, bounds, chosen)
     # Once to cover those k rows' ideal distances, and again for whatever ties with them.
     ideal = widened(shape, reach.upper_bounds[k - 1], reach.slack)
-    reach.length = lesser(reach.length, widened(shape, ideal, reach.slack))
+    reach.length = lesser(reach.length, widened(shape, ideal * bend(shape, ideal), reach.slack))
 
 
 @inline

@@ -75,7 +75,9 @@ class Budget:
 
     def sample_rows(self) -> int:
         def rows_in(memory: float) -> int:
-            return int(min(_SAMPLE * memory, _MOST_SAMPLE_BYTES)) // (8 * self.shape.dimensions)
+            return int(min(_SAMPLE * memory, _MOST_SAMPLE_BYTES)) // (
+                8 * max(self.shape.dimensions, self.shape.columns)
+            )
 
         return min(max(rows_in(self._free), min(rows_in(self.ample), LEAST_SAMPLE_ROWS), 2), _SAMPLE_ROWS)
 

@@ -55,7 +55,7 @@ def resolve_clustering(settings: Settings, shape: Shape) -> str:
     if settings.clustering != "auto":
         return settings.clustering
     if settings.sketches:
-        return "none" if shape.dimensions <= FEW_DIMENSIONS else "kmeans"
+        return "none" if shape.dimensions <= FEW_DIMENSIONS or settings.function else "kmeans"
     return BY_NAME[settings.tree].CLUSTERING
 
 

@@ -35,8 +35,8 @@ class SegmentView(Struct):
 
 @inline
 def model_size(model: Model, is_whole: bool) -> int:
-    """In bytes. Without the rotation and the sketches' codes, a model is its scales and its centre."""
-    doubles = len(model.scales) + len(model.centre)
+    """In bytes. Without the rotation and the sketches' codes, a model is its constants and its centre."""
+    doubles = len(model.constants) + len(model.centre)
     if not is_whole:
         return 8 * doubles
     doubles += len(model.coarse_centre) + len(model.fine_lows)
@@ -64,7 +64,7 @@ def read_model(segment: SegmentView, tally: Tally, cursor: Cursor, size: int) ->
     """Lay the model's arrays over the first `model_size` bytes of its pages."""
     model = segment.model
     rest = read(segment.file, tally, cursor, segment.regions.model * segment.file.block_size, size)
-    model.scales, rest = _doubles(rest, len(model.scales))
+    model.constants, rest = _doubles(rest, len(model.constants))
     model.centre, rest = _doubles(rest, len(model.centre))
     if len(rest):
         model.coarse_centre, rest = _doubles(rest, len(model.coarse_centre))

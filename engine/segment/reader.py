@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from engine.errors import CorruptIndexError
+from engine.metrics import metric_of
 from engine.pager.cache import Cache
 from engine.pager.file import Opening, PagedFile, Reader
 from engine.pager.geometry import SECTOR
@@ -28,20 +29,25 @@ _CHUNK_BYTES = 8 << 20
 class Segment:
     """Immutable, and safe to share between threads. Its file is unmapped when the last reference goes."""
 
-    def __init__(self, header: Header, pages: PagedFile, dtype: str) -> None:
+    def __init__(self, header: Header, pages: PagedFile, settings: Settings) -> None:
         self.header, self.pages, self.regions = header, pages, regions_of(header)
         self.path, self.bytes = pages.path, pages.bytes
         self.rows, self.positions, self.height = header.rows, header.positions, header.height
-        self._dtype = np.dtype(dtype)
+        self._dtype, self.metric = np.dtype(settings.dtype), metric_of(settings)
 
     @classmethod
     def open(cls, path: Path, settings: Settings, checksum: int, cache: Cache | None = None) -> Self:
-        """Open the file that `checksum` identifies. Only its header is read."""
+        """Open the file that `checksum` identifies. Only its header is read, and a function's witnesses."""
         with Opening(path) as file:
             header = unpack_header(path, file.peek(0, SECTOR), file.size, checksum)
-            return cls(
-                header, file.paged(header.block_size, regions_of(header).checksums, cache), settings.dtype
+            segment = cls(
+                header, file.paged(header.block_size, regions_of(header).checksums, cache), settings
             )
+        if settings.function is not None:
+            size = 8 * segment.metric.count_constants(header.shape)
+            constants = segment.pages.read(segment.regions.model * header.block_size, size)
+            segment.metric.check_constants(constants.view("<f8"))
+        return segment
 
     @classmethod
     def of_rows(cls, vectors: np.ndarray, ids: np.ndarray, settings: Settings) -> Self:
@@ -63,17 +69,17 @@ class Segment:
         assembly = Assembly(sink, header, model)
         assembly.add_rows(records, np.arange(len(ids)), padding=0)
         assembly.finish([np.argsort(ids).astype("<u4")])
-        return cls(
-            header, PagedFile(None, sink.content, header.block_size, regions.checksums), settings.dtype
-        )
+        return cls(header, PagedFile(None, sink.content, header.block_size, regions.checksums), settings)
 
     @functools.cached_property
     def view(self) -> SegmentView:
         header = self.header
+        model = model_over(header.shape, np.empty(model_bytes(header.shape), np.uint8))
+        self.metric.link(model)
         return SegmentView(
             file=self.pages.view,
             regions=self.regions,
-            model=model_over(header.shape, np.empty(model_bytes(header.shape), np.uint8)),
+            model=model,
             nodes=node_shape(header.tree, header.shape),
             positions=header.positions,
             runs=header.runs,

@@ -19,6 +19,7 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.kernels.lanes import LANES
+from engine.metrics import Metric, metric_of
 from engine.progress import OnProgress
 from engine.segment.assembly import Assembly
 from engine.segment.budget import LEAST_SAMPLE_ROWS, Budget
@@ -30,7 +31,6 @@ from engine.segment.sorting import refuse_repeated_ids, sorted_records
 from engine.segment.spool import ID_BYTES, Spool, ids_of, records_of
 from engine.settings import TREES, Settings
 from engine.sketch.encode import encode_rows, points_of, run_sketches, tree_points
-from engine.sketch.extent import Extent
 from engine.sketch.fit import fit_model
 from engine.sketch.model import NO_SKETCH, Model, plain_shape
 from engine.system import files
@@ -71,7 +71,8 @@ class SegmentSummary:
     bytes: int
     checksum: int
     clustering: str
-    scales: tuple[float, ...] | None
+    settings: Settings
+    """With whatever these rows have fixed."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def write_segment(
     The caller renames the file into place, and clears `scratch` whatever happens.
     """
     budget, tree = Budget(options.memory, plain_shape(settings)), BY_NAME[settings.tree]
-    spool, extent = _spool(chunks, settings, scratch, options, budget)
+    spool, metric = _spool(chunks, settings, scratch, options, budget)
     if not spool.rows:
         return None
     rows, has_spilled, random = spool.rows, spool.is_on_disk, np.random.default_rng(settings.seed)
@@ -104,9 +105,7 @@ def write_segment(
     sample = spool.sample(
         max(budget.sample_rows(), LEAST_SAMPLE_ROWS if options.clusterer is not None else 0), random
     )
-    model = fit_model(
-        settings, extent, sample[: budget.sample_rows()], rows, tree.MOST_ROTATED_AXES, budget.ample
-    )
+    model = fit_model(metric, sample[: budget.sample_rows()], rows, tree.MOST_ROTATED_AXES, budget.ample)
     nodes = node_shape(TREES.index(settings.tree), model.shape)
     clustering, clusters = resolve_clustering(settings, model.shape), None
     if options.labels is not None:
@@ -134,7 +133,7 @@ def write_segment(
         )
         file.sync()
     size = regions_of(builder.header).end * settings.block_size
-    return SegmentSummary(rows, size, checksum, clustering, extent.scales())
+    return SegmentSummary(rows, size, checksum, clustering, metric.settled())
 
 
 def _spool(
@@ -143,8 +142,8 @@ def _spool(
     scratch: Path,
     options: BuildOptions,
     budget: Budget,
-) -> tuple[Spool, Extent]:
-    extent, advance, step = Extent(settings), options.stage("reading", None), budget.reading_rows()
+) -> tuple[Spool, Metric]:
+    metric, advance, step = metric_of(settings), options.stage("reading", None), budget.reading_rows()
     with closing(Spool(scratch, ID_BYTES + budget.shape.row_bytes, budget.spooled)) as spool:
         for vectors, ids in chunks:
             if spool.rows + len(vectors) > MAX_POSITIONS * 0.99:
@@ -152,10 +151,10 @@ def _spool(
                     "an index holds at most 2.1 billion rows: shard it with engine.distributed"
                 )
             for start in range(0, len(vectors), step):
-                extent.add(vectors[start : start + step])
+                metric.observe(vectors[start : start + step])
                 spool.append(records_of(vectors[start : start + step], ids[start : start + step]))
             advance(len(vectors))
-    return spool, extent
+    return spool, metric
 
 
 def _cluster_ranges(

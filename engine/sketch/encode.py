@@ -12,6 +12,7 @@ from engine.kernels.scalars import quotient
 from engine.kernels.spans import Bytes, Doubles, Floats, Ints, subspan
 from engine.kernels.structs import Struct
 from engine.kernels.tiles import TILE_ROWS
+from engine.sketch.bits import write_bit_words
 from engine.sketch.grid import encode_grids
 from engine.sketch.model import BITS, GRID, PRINCIPAL, ROTATION_STEP, Model
 from engine.sketch.principal import encode_coarse, encode_fine
@@ -60,7 +61,8 @@ def _fill(
 ) -> Encoded:
     shape, out.rows = model.shape, len(records)
     values, point = np.zeros(padded(shape.columns)), new_point([shape])
-    step = max(1, _WORK_AT_ONCE // (padded(shape.dimensions) * max(shape.rotated_axes, ROTATION_STEP)))
+    work = padded(max(shape.dimensions, shape.columns)) * max(shape.rotated_axes, ROTATION_STEP)
+    step = max(1, _WORK_AT_ONCE // (work + model.array("constants").size + model.call_work * shape.tree_axes))
     for start in range(0, len(records), step):
         heed()
         _encode(model, records, values, point, out, start, min(start + step, len(records)))
@@ -115,7 +117,7 @@ def run_sketches(model: Model, records: np.ndarray, encoded: Encoded, order: np.
         return grids
     words = np.zeros((runs * shape.run_rows, 1 + shape.coarse_bytes // 4), np.int32)
     if shape.sketch == BITS:
-        words.view(np.uint8)[: len(order), 4 : 4 + shape.row_bytes] = records[order, -shape.row_bytes :]
+        write_bit_words(records[order, -shape.row_bytes :], words[: len(order)])
     else:
         words[: len(order)] = encoded.array("coarse").take(order, axis=0)[:, : words.shape[1]]
     return np.ascontiguousarray(words.reshape(-1, TILE_ROWS, words.shape[1]).transpose(0, 2, 1))

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.errors import InvalidInputError
-from engine.kernels.distances import HAMMING, INNER_PRODUCT
 from engine.kernels.norms import L2
+from engine.metrics import BY_CODE, Metric, metric_of
 from engine.settings import Settings
+from engine.sketch.bits import folded_bytes
 from engine.sketch.encode import embedded_points
-from engine.sketch.extent import Extent
 from engine.sketch.grid import grid_bytes, grid_error
 from engine.sketch.model import (
     BITS,
@@ -23,7 +22,7 @@ from engine.sketch.model import (
     plain_shape,
     rotation_weights,
 )
-from engine.sketch.space import ROW_EXTENT, set_slack
+from engine.sketch.space import MOST_EMBEDDED, fit_space, set_slack
 from engine.sketch.widths import PROBES, choose_widths, fills_many_dimensions
 from engine.threads import one_blas_thread
 
@@ -34,35 +33,24 @@ _SWEPT_RUN_ROWS = 256  # Where the tree prunes little, long runs spread the cost
 _MOST_AXES = 1024  # No sketch is wider.
 _MOST_FACTORING = 7e9  # Dimensions × axes²: a step of QR then takes half a second, which Ctrl-C can wait.
 _LEAST_STEP = 2.0**-60  # Its square is a normal float32.
-_MOST_EMBEDDED = 1e300  # Sums of such values stay finite.
 # Bytes of a build's memory that a dimension needs, for a rotation and its copy, or for nodes and runs
 # over every axis, in shares large enough to fill them.
 _ROTATED_BYTES, _UNROTATED_BYTES = 400, 10_000
 _CRAMPED_AXES = 256  # What nodes bound where even that is lacking: 48 KiB a node.
 
 
-def fit_model(
-    settings: Settings, extent: Extent, sample: np.ndarray, rows: int, tree_axes: int, memory: float
-) -> Model:
+def fit_model(metric: Metric, sample: np.ndarray, rows: int, tree_axes: int, memory: float) -> Model:
     """Choose the bounding space and the sketches for `rows` rows, from a sample of their records.
 
     If the space is rotated, nodes bound at most `tree_axes` of its axes.
     """
-    shape = plain_shape(settings)
-    shape.greatest_norm = extent.greatest_norm or 1.0
-    arrays = {"scales": np.array(extent.scales() or ())}
-    magnitude = extent.embedded_magnitude()
-    if magnitude > _MOST_EMBEDDED:
-        raise InvalidInputError("a row divided by its scales exceeds 1e300: give larger scales")
-    shape.scale = 2.0 ** min(math.frexp(ROW_EXTENT)[1] - 2 - math.frexp(magnitude)[1], 1000)
-    uncentred = new_model(shape, **arrays)
+    settings, shape, arrays = metric.settings, fit_space(metric, sample), dict[str, np.ndarray]()
+    uncentred = new_model(shape, metric)
     sampled = embedded_points(uncentred, sample)
     points = _inliers(sampled)
     centre = points.mean(axis=0)
     probes = (
-        embedded_points(uncentred, sample[:PROBES], True)
-        if shape.metric == INNER_PRODUCT
-        else sampled[:PROBES]
+        embedded_points(uncentred, sample[:PROBES], True) if metric.EMBEDS_QUERIES_APART else sampled[:PROBES]
     )
     if not np.shares_memory(probes, points):  # wide rows leave no room for a needless copy
         probes -= centre
@@ -77,25 +65,25 @@ def fit_model(
         if _suits_grid(shape, points, probes):
             _choose_grid(shape)
         else:
+            if metric.PACKS_BITS:
+                shape.coarse_bytes = folded_bytes(sample[:, -shape.row_bytes :])
             with one_blas_thread:
                 defect = _choose_principal(
                     shape, arrays, points, probes, rows, settings.block_size, tree_axes
                 )
     del points, probes
     set_slack(shape, arrays["centre"], defect)
-    return new_model(shape, **arrays)
+    return new_model(shape, metric, **arrays)
 
 
 def model_without_tree(settings: Settings, vectors: np.ndarray, records: np.ndarray) -> Model:
     """For rows that are always scanned: with a bounding space to screen them in, unless they are few."""
-    if len(vectors) >= _LEAST_ROWS_BOUNDED:
-        extent = Extent(settings)
-        extent.add(vectors)
-        if extent.embedded_magnitude() <= _MOST_EMBEDDED:
-            return fit_model(
-                replace(settings, sketches=False), extent, records[:1], len(vectors), 0, math.inf
-            )
-    return new_model(plain_shape(settings), scales=np.array(settings.scales or ()))
+    metric = metric_of(replace(settings, sketches=False))
+    if len(vectors) >= _LEAST_ROWS_BOUNDED and not metric.IS_ONE_SIDED:
+        metric.observe(vectors)
+        if metric.embedded_magnitude() <= MOST_EMBEDDED:
+            return fit_model(metric, records[:1], len(vectors), 0, math.inf)
+    return new_model(plain_shape(settings), metric)
 
 
 def _inliers(points: np.ndarray) -> np.ndarray:
@@ -112,11 +100,11 @@ def _inliers(points: np.ndarray) -> np.ndarray:
 def _suits_grid(shape: Shape, points: np.ndarray, probes: np.ndarray) -> bool:
     if shape.norm != L2:  # only Euclidean lengths survive a rotation
         return True
-    if shape.metric == HAMMING or shape.dimensions > FEW_DIMENSIONS:
+    if BY_CODE[shape.metric].PACKS_BITS or shape.dimensions > FEW_DIMENSIONS:
         return False
     if (
         shape.dimensions <= FEW_DIMENSIONS // 2
-        or shape.metric == INNER_PRODUCT
+        or BY_CODE[shape.metric].EMBEDS_QUERIES_APART
         or len(points) < _LEAST_JUDGED
     ):
         return True
@@ -126,7 +114,7 @@ def _suits_grid(shape: Shape, points: np.ndarray, probes: np.ndarray) -> bool:
 
 def _choose_grid(shape: Shape) -> None:
     # A box costs about as much to test as a group does to scan, and prunes less as axes are added.
-    axes = shape.dimensions
+    axes = shape.tree_axes
     shape.sketch = GRID
     # A run is never under 64 bytes, because its lows are read sixteen at a time.
     shape.run_rows = 32 if 2 <= axes <= 8 else 64 if axes <= FEW_DIMENSIONS else _SWEPT_RUN_ROWS
@@ -167,8 +155,8 @@ def _choose_principal(
     axes = _principal_axes(points, count).astype(np.float32)
     coordinates = points.astype(np.float32) @ axes
     shape.run_rows, mixing_defect = _SWEPT_RUN_ROWS, 0.0
-    if shape.metric == HAMMING:
-        shape.sketch, shape.coarse_bytes = BITS, -(-shape.row_bytes // 4) * 4
+    if BY_CODE[shape.metric].PACKS_BITS:
+        shape.sketch = BITS
         shape.rotated_axes = shape.tree_axes = min(axes.shape[1], tree_axes)
     else:
         shape.sketch = PRINCIPAL

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from engine.kernels.distances import SEUCLIDEAN
 from engine.kernels.lanes import padded
-from engine.kernels.norms import L1, L2, L_INFINITY
 from engine.kernels.spans import Doubles, Floats
 from engine.kernels.structs import Struct
+from engine.metrics import BY_CODE, Metric, metric_of
 from engine.pager.geometry import page_size
-from engine.settings import METRICS, STORED_TYPES, Settings
+from engine.settings import METRIC_CODES, STORED_TYPES, Settings
 
 SKETCHES = ("none", "grid", "principal", "bits")
 NO_SKETCH, GRID, PRINCIPAL, BITS = range(len(SKETCHES))
@@ -55,13 +54,18 @@ class Shape(Struct):
     fine_error_step: float
     unpruned_share: float
     """Of the rows, those within a usual k-NN query's reach on the leading axes. 0 if unknown."""
+    is_one_sided: int
+    """Whether lengths bound distances only from below."""
+    curvature: float
+    """1 / r² for the least circle that an axis is bent into, or 0."""
 
 
 class Model(Struct):
     """The shape, and the arrays on the segment's model pages."""
 
     shape: Shape
-    scales: Doubles
+    constants: Doubles
+    """The metric's own."""
     centre: Doubles
     coarse_centre: Doubles
     fine_lows: Doubles
@@ -69,25 +73,29 @@ class Model(Struct):
     rotation: Floats
     """For each ROTATION_STEP axes, their weights on one dimension after another."""
     mixing: Floats
+    function: int
+    """The address of a user's function, and a call's worth in the watch's units. Neither is stored."""
+    call_work: int
 
 
 def plain_shape(settings: Settings) -> Shape:
     """The shape of a segment with no sketches, whose runs are its leaves."""
-    columns, metric = settings.dimensions, settings.metric
+    columns, metric = settings.dimensions, metric_of(settings)
     row_bytes = columns * np.dtype(settings.dtype).itemsize
-    dimensions = {"inner_product": columns + 1, "haversine": 3, "hamming": 8 * columns}.get(metric, columns)
+    dimensions = metric.dimensions()
     return Shape(
-        metric=METRICS.index(metric),
+        metric=METRIC_CODES.index(metric.NAME),
         stored_type=STORED_TYPES.index(settings.dtype),
         columns=columns,
         row_bytes=row_bytes,
         dimensions=dimensions,
-        norm={"manhattan": L1, "chebyshev": L_INFINITY}.get(metric, L2),
+        norm=metric.NORM,
         run_rows=page_size(settings.block_size, row_bytes),
         run_bytes=settings.block_size,
         tree_axes=dimensions,
         scale=1.0,
         greatest_norm=1.0,
+        is_one_sided=metric.IS_ONE_SIDED,
     )
 
 
@@ -109,7 +117,7 @@ def rotation_weights(axes: np.ndarray, dimensions: int) -> tuple[np.ndarray, flo
 
 def _arrays(shape: Shape) -> dict[str, tuple[str, int]]:
     return {
-        "scales": ("<f8", padded(shape.columns) if shape.metric == SEUCLIDEAN else 0),
+        "constants": ("<f8", BY_CODE[shape.metric].count_constants(shape)),
         "centre": ("<f8", padded(shape.dimensions)),
         "coarse_centre": ("<f8", padded(shape.coarse_bytes) if shape.sketch == PRINCIPAL else 0),
         "fine_lows": ("<f8", shape.fine_bytes),
@@ -137,10 +145,10 @@ def model_arrays(model: Model) -> list[np.ndarray]:
     return [model.array(name) for name in _arrays(model.shape)]
 
 
-def new_model(shape: Shape, **arrays: np.ndarray) -> Model:
-    """A model in memory, holding the given arrays at the start of its own."""
+def new_model(shape: Shape, metric: Metric, **arrays: np.ndarray) -> Model:
+    """A model in memory, holding the metric's constants and the given arrays at the start of its own."""
     model = model_over(shape, np.zeros(model_bytes(shape), np.uint8))
-    model.array("scales")[:] = 1.0
-    for name, values in arrays.items():
+    metric.link(model)
+    for name, values in (arrays | {"constants": metric.constants()}).items():
         model.array(name)[: values.size] = values.reshape(-1)
     return model

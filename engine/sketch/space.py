@@ -2,15 +2,7 @@
 
 A row is embedded, centred, scaled and perhaps rotated, all in float64, and so becomes a *point*.
 
-    metric           embedding                              a distance t becomes
-    (sq)euclidean    the row                                t, or √t
-    manhattan        the row, under L1                      t
-    chebyshev        the row, under L∞                      t
-    seuclidean       the row over its scales                t
-    cosine           the unit vector                        √(2t)
-    inner_product    x / M and √(1 − ‖x / M‖²); q / ‖q‖     √(2 + 2t / (M‖q‖)), M the greatest norm
-    haversine        the point on the unit sphere           the chord
-    hamming          the bits                               √t
+`engine/metrics/` has each embedding, and the length between points that stands for a distance.
 
 A query's *reach* is that length, widened for all rounding: a row whose computed lower bound exceeds
 the reach cannot be in the answer. docs/design.md derives the slack.
@@ -20,28 +12,21 @@ import math
 
 import numpy as np
 
+from engine.errors import InvalidInputError
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.distances import (
-    COSINE,
-    EARTH_DIAMETER,
-    HAMMING,
-    HAVERSINE,
-    INNER_PRODUCT,
-    RADIANS,
-    SEUCLIDEAN,
-    SQEUCLIDEAN,
-    dot,
-    normalise,
-)
 from engine.kernels.lanes import LANES, load_wide, multiply_add, only, padded, splat_wide, store, total
 from engine.kernels.norms import L1, float32_slack
 from engine.kernels.scalars import greater, lesser, low_ones
 from engine.kernels.spans import Doubles, Floats, aligned_zeros, subspan
 from engine.kernels.structs import Struct
-from engine.sketch.model import BITS, PRINCIPAL, ROTATION_STEP, Model, Shape, rotated_room
+from engine.metrics import BY_CODE, Metric
+from engine.metrics.dispatch import EUCLIDEAN, embed, length_for
+from engine.sketch.model import BITS, PRINCIPAL, ROTATION_STEP, Model, Shape, plain_shape, rotated_room
 
 ROW_EXTENT = 2.0**20
 """Rows are scaled to within this, so that a fourth power of a length fits in a float32."""
+MOST_EMBEDDED = 1e300
+"""Sums of such values stay finite."""
 UNBOUNDED = 1e37
 """A reach that prunes nothing, yet stays below the infinite bounds of unused slots."""
 
@@ -70,6 +55,19 @@ def new_point(shapes: list[Shape]) -> Point:
     return Point(room=aligned_zeros(4 * size, np.float64))
 
 
+def fit_space(metric: Metric, sample: np.ndarray) -> Shape:
+    """A plain shape whose embedding and scale suit the rows that the metric saw. `sample` is of records."""
+    shape = plain_shape(metric.settled())
+    ids = np.ascontiguousarray(sample[:, :8]).view("<i8")[:, 0]
+    metric.fit(shape, sample[:, -shape.row_bytes :].view(metric.settings.dtype), ids)
+    magnitude = metric.embedded_magnitude()
+    if magnitude > MOST_EMBEDDED:
+        raise InvalidInputError("a row divided by its scales exceeds 1e300: give larger scales")
+    shape.scale = 2.0 ** min(math.frexp(ROW_EXTENT)[1] - 2 - math.frexp(magnitude)[1], 1000)
+    shape.curvature = metric.curvature(shape.scale)
+    return shape
+
+
 def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
     """Work out what rounding can do in this space, whose axes are orthonormal to within `defect`."""
     # A point is off by a fraction of its norm: float32 rounding and, with heads, the error of a norm
@@ -81,16 +79,8 @@ def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
     as_norm = math.sqrt(shape.dimensions) if shape.norm == L1 else 1.0
     shape.relative_slack = float32_slack(max(shape.tree_axes, shape.fine_bytes)) + 2.0 * drift
     shape.position_slack = 2.0 * drift * as_norm
-    # What the metric's own rounding, or the embedding's, amounts to before scaling.
-    of_metric = {
-        SQEUCLIDEAN: 1e-155,
-        SEUCLIDEAN: 2.0**-50 * float(np.abs(centre).sum()) + 1e-320,
-        COSINE: math.sqrt((shape.dimensions + 8) * 2.0**-49),
-        INNER_PRODUCT: math.sqrt((shape.dimensions + 8) * 2.0**-49),
-        HAVERSINE: 2.0**-45,
-    }.get(shape.metric, 1e-320)
     float32_underflow = 2.0**-52
-    shape.absolute_slack = of_metric * shape.scale + float32_underflow
+    shape.absolute_slack = BY_CODE[shape.metric].rounding(shape, centre) * shape.scale + float32_underflow
 
 
 @inline
@@ -100,36 +90,6 @@ def _lay_out(shape: Shape, point: Point) -> None:
     point.centred = subspan(room, 0, (shape.dimensions + LANES - 1) & -LANES)
     point.coordinates = subspan(room, quarter if shape.rotated_axes else 0, quarter)
     point.head, point.mixed = subspan(room, 2 * quarter, quarter), subspan(room, 3 * quarter, quarter)
-
-
-@kernel
-def _embed(model: Model, values: Doubles, is_query: bool, point: Point) -> None:
-    """Write the embedding into `point.centred`, for the metrics where it is not the row itself."""
-    metric, out = model.shape.metric, point.centred
-    for j in range(0, len(out), LANES):
-        store(out, j, load_wide(values, j) if j < len(values) else splat_wide(0.0))
-    if metric == HAVERSINE:
-        latitude, longitude = values[0] * RADIANS, values[1] * RADIANS
-        out[0] = math.cos(latitude) * math.cos(longitude)
-        out[1] = math.cos(latitude) * math.sin(longitude)
-        out[2] = math.sin(latitude)
-    elif metric == HAMMING:
-        for bit in range(model.shape.dimensions):
-            out[bit] = int(values[bit >> 3]) >> (bit & 7) & 1
-    elif metric == SEUCLIDEAN:
-        for j in range(0, len(out), LANES):
-            store(out, j, load_wide(out, j) / load_wide(model.scales, j))
-    else:
-        is_direction = metric == COSINE or is_query
-        divisor = model.shape.greatest_norm
-        if is_direction:
-            unit = normalise(out)
-            divisor = math.sqrt(dot(out, out))
-            point.product_unit = unit * divisor * model.shape.greatest_norm
-        for j in range(0, len(out), LANES):
-            store(out, j, load_wide(out, j) / splat_wide(divisor))
-        if not is_direction:
-            out[model.shape.columns] = math.sqrt(greater(1.0 - dot(out, out), 0.0))
 
 
 @kernel
@@ -153,9 +113,11 @@ def place(model: Model, values: Doubles, is_query: bool, axes: int, point: Point
     """Find a widened row's point, as far as its first `axes` coordinates, and its slack."""
     _lay_out(model.shape, point)
     shape, centred = model.shape, point.centred
-    embedded = values
-    if shape.metric >= SEUCLIDEAN:
-        _embed(model, values, is_query, point)
+    embedded, point.slack, point.product_unit = values, 0.0, 1.0
+    if shape.metric != EUCLIDEAN:
+        for j in range(0, len(centred), LANES):
+            store(centred, j, load_wide(values, j) if j < len(values) else splat_wide(0.0))
+        embed(shape.metric, model, values, is_query, point)
         embedded = centred
     squares = splat_wide(0.0)
     for j in range(0, len(centred), LANES):
@@ -163,9 +125,10 @@ def place(model: Model, values: Doubles, is_query: bool, axes: int, point: Point
         store(centred, j, coordinates)
         squares = multiply_add(coordinates, coordinates, squares)
     point.squares = total(squares)
-    point.slack = shape.position_slack * math.sqrt(point.squares) + shape.absolute_slack
-    underflows = shape.metric == INNER_PRODUCT and is_query and point.product_unit < 1e-290
-    if underflows or not point.squares < _FARTHEST_SQUARED:
+    point.slack = (
+        point.slack * shape.scale + shape.position_slack * math.sqrt(point.squares) + shape.absolute_slack
+    )
+    if not (point.squares < _FARTHEST_SQUARED) & (point.slack < UNBOUNDED or not is_query):
         # No bound can be trusted for this query, so every row will be measured.
         for j in range(0, len(centred), LANES):
             store(centred, j, splat_wide(0.0))
@@ -211,16 +174,13 @@ def coarse_head_of(model: Model, point: Point) -> Doubles:
 @kernel
 def length_of_distance(shape: Shape, distance: float, product_unit: float) -> float:
     """The length in the bounding space that stands for a distance, before any slack."""
-    length = distance
-    if (shape.metric == SQEUCLIDEAN) | (shape.metric == HAMMING):
-        length = math.sqrt(greater(distance, 0.0))
-    elif shape.metric == COSINE:
-        length = math.sqrt(greater(2.0 * distance, 0.0))
-    elif shape.metric == INNER_PRODUCT:
-        length = math.sqrt(greater(2.0 + 2.0 * distance / product_unit, 0.0))
-    elif shape.metric == HAVERSINE:
-        length = 2.0 * math.sin(lesser(distance / EARTH_DIAMETER, math.pi / 2))
-    return length * shape.scale
+    return length_for(shape.metric, distance, product_unit) * shape.scale
+
+
+@inline
+def bend(shape: Shape, chord: float) -> float:
+    """The greatest ratio of a distance to this length. On a circle, asin(u) / u ≤ 1 + (π/2 − 1) u²."""
+    return 1.0 + (math.pi / 2 - 1.0) * lesser(shape.curvature * chord * chord / 4.0, 1.0)
 
 
 @inline

@@ -9,7 +9,7 @@ from engine.kernels.lanes import LANES, Lanes
 from engine.kernels.norms import float32_slack
 from engine.kernels.points import Points
 from engine.kernels.spans import Floats
-from engine.settings import TREES
+from engine.settings import METRIC_CODES, TREES
 from engine.sketch.model import Shape
 from engine.trees.interface import Tree
 from engine.trees.nodes import ENTRY_LINES, SPREAD_LINES, NodeShape, bounds_of, centres_of
@@ -17,12 +17,14 @@ from engine.trees.nodes import ENTRY_LINES, SPREAD_LINES, NodeShape, bounds_of, 
 BY_NAME: dict[str, Tree] = {"ctree": ctree, "vptree": vptree}
 BY_CLUSTERING = {tree.CLUSTERING: tree for tree in BY_NAME.values()}
 
-_CTREE = TREES.index("ctree")
+_CTREE, _FUNCTION = TREES.index("ctree"), METRIC_CODES.index("function")
 
 
 def node_shape(tree: int, shape: Shape) -> NodeShape:
     """For the tree whose code is in a segment's header."""
     axes = shape.tree_axes
+    if shape.metric == _FUNCTION:  # each axis is the distance to a vantage point, so boxes are its shells
+        tree = _CTREE
     bound_lines = BY_NAME[TREES[tree]].bound_lines(axes)
     words = (ENTRY_LINES + bound_lines + SPREAD_LINES + axes) * LANES
     return NodeShape(

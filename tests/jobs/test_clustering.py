@@ -13,8 +13,9 @@ from sklearn.cluster import DBSCAN
 
 import engine
 from engine.jobs import linking
+from engine.settings import METRIC_CODES
 from tests import oracle
-from tests.samples import KINDS, rows_of
+from tests.samples import KINDS, function_in, metric_options, rows_of
 
 NUMBERS = itertools.count()
 
@@ -37,7 +38,7 @@ def assert_jobs(index, ids, is_near, radius, min_samples, **options):
 
 @settings(max_examples=max(settings().max_examples // 2, 1))
 @given(
-    metric=st.sampled_from(engine.METRICS),
+    metric=st.sampled_from(METRIC_CODES),
     kind=st.sampled_from(KINDS),
     columns=st.sampled_from([2, 5, 40]),
     seed=st.integers(0, 1 << 30),
@@ -57,8 +58,10 @@ def test_jobs_agree_with_scipy_and_scikit_learn(
     scales = {"scales": np.arange(1, columns + 1)} if metric == "seuclidean" else {}
     first, second, third = np.split(random.permutation(count), [565, 670] if changed else [count, count])
     path = tmp_path_factory.getbasetemp() / f"job-{next(NUMBERS)}"
-    engine.build(path, rows[first], ids=ids[first], metric=metric, block_size=512, **scales, **structure)
-    with engine.open(path, writable=True) as index, pytest.MonkeyPatch.context() as patch:
+    options = structure | scales | metric_options(metric, rows, random)
+    engine.build(path, rows[first], ids=ids[first], block_size=512, **options)
+    index = engine.open(path, writable=True, metric=function_in(options))
+    with index, pytest.MonkeyPatch.context() as patch:
         patch.setattr("engine.catalog.merging.MAX_PENDING_ROWS", 100)
         patch.setattr(linking, "_LEAST_ROUND", 100)
         if changed:
@@ -68,7 +71,8 @@ def test_jobs_agree_with_scipy_and_scikit_learn(
             index.delete(ids[~is_member])
             assert index.info.segments == 2 and index.info.pending_rows
         is_member &= (ids % 3 > 0) | (not filtered)
-        gaps = oracle.distances(metric, rows[is_member], rows[is_member], index.info.scales)
+        info, members = index.info, rows[is_member]
+        gaps = oracle.distances(info.metric, members, members, info.scales, info.metric_params)
         # A distance that occurs, so that pairs tie with it.
         radius = np.sort(gaps[random.integers(len(gaps))])[neighbour]
         where = "id % 3 > 0" if filtered else None

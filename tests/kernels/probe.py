@@ -17,7 +17,10 @@ def main(built, scratch):
         with engine.open(path) as index:
             rows, info = index.get(np.arange(len(index))), index.info
             Audit(index, rows).everything()
-        options = {name: getattr(info, name) for name in ("metric", "tree", "block_size", "sketches")}
+        options = {
+            name: getattr(info, name)
+            for name in ("metric", "metric_params", "tree", "block_size", "sketches")
+        }
         with engine.build(scratch / path.name, rows, clustering="kmeans", memory="2MB", **options) as index:
             audit = Audit(index, rows)
             audit.nearest()

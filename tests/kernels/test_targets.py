@@ -15,7 +15,7 @@ from llvmlite import binding
 
 import engine
 from engine.settings import STORED_TYPES, TREES
-from tests.samples import LEVELS, level_rows, rows_of
+from tests.samples import LEVELS, layout_for, level_rows, metric_options, rows_of
 
 HASWELL = ("avx", "avx2", "bmi", "bmi2", "crc32", "f16c", "fma", "lzcnt", "popcnt", "sse4.2")
 TARGETS = {
@@ -36,10 +36,10 @@ def built(tmp_path_factory):
         rows, options = level_rows(level)
         engine.build(folder / level, rows, tree=next(trees), **options).close()
     kinds = itertools.cycle(["outliers", "duplicates", "ties", "offset"])
-    for metric, dtype in zip(engine.METRICS, itertools.cycle(STORED_TYPES)):
-        columns, dtype = {"haversine": (2, "float64"), "hamming": (33, "uint8")}.get(metric, (35, dtype))
+    for metric, dtype in zip([*engine.METRICS, "periodic"], itertools.cycle(STORED_TYPES)):
+        columns, dtype = layout_for(metric, 35, "float64" if metric == "haversine" else dtype)
         rows = rows_of(next(kinds), random, 901, columns, dtype, metric)
-        engine.build(folder / metric, rows, tree=next(trees), metric=metric).close()
+        engine.build(folder / metric, rows, tree=next(trees), **metric_options(metric, rows, random)).close()
     for columns in (1, 2):  # the shortest runs of sketches
         engine.build(
             folder / f"narrow{columns}", rows_of("clusters", random, 901, columns, "float32")

@@ -30,20 +30,18 @@ def needs_starts() -> bool:
 
 
 @EntryPoint
-def scan(hamming: bool, tile: Ints, probes: Ints, each: int, masks: Longs) -> None:
-    masks[0], masks[1], masks[2], masks[3] = survivors_of_four(
-        hamming, tile, probes, 0, each, 2 * each, 3 * each
-    )
+def scan(tile: Ints, probes: Ints, each: int, masks: Longs) -> None:
+    masks[0], masks[1], masks[2], masks[3] = survivors_of_four(tile, probes, 0, each, 2 * each, 3 * each)
     for probe in range(4):
-        masks[4 + probe] = survivors_of_one(hamming, tile, probes, probe * each)
+        masks[4 + probe] = survivors_of_one(tile, probes, probe * each)
 
 
-@pytest.mark.parametrize("kind", ["random", "extreme", "hamming"])
+@pytest.mark.parametrize("kind", ["random", "extreme"])
 @pytest.mark.parametrize("words", [1, 2, 3, 4, 5, 8, 11, 43, 256])
 def test_each_row_survives_up_to_its_own_sum(words, kind):
     random = np.random.default_rng(words)
     # These tests write no starts, so a stretch must fit in 16 bits.
-    low, high = (-6, 6) if needs_starts() and kind != "hamming" else (-128, 127)
+    low, high = (-6, 6) if needs_starts() else (-128, 127)
     rows = random.integers(0, 256, (TILE_ROWS, 4 * words)).astype(np.uint8)
     codes = random.integers(low, high + 1, (4, 4 * words)).astype(np.int8)
     if kind == "extreme":
@@ -52,15 +50,12 @@ def test_each_row_survives_up_to_its_own_sum(words, kind):
     tile = np.vstack([biases, rows.view(np.int32).T]).ravel()
     probes = np.full((4, probe_words(4 * words)), 0 if needs_starts() else 0x7F3C91E5, np.int32)
     probes[:, SHIFT], probes[:, PROBE_HEADER : PROBE_HEADER + words] = range(4), codes.view(np.int32)
-    if kind == "hamming":
-        products = -np.bitwise_count(codes.view(np.uint8)[:, None] ^ rows).sum(axis=2, dtype=np.int64)
-    else:
-        products = codes.astype(np.int64) @ rows.T
+    products = codes.astype(np.int64) @ rows.T
     sums = np.maximum(biases >> np.arange(4)[:, None], biases) + products
     masks = np.zeros(8, np.uint64)
     for thresholds in np.hstack([sums, sums + 1]).T:
         probes[:, THRESHOLD] = thresholds
-        scan(kind == "hamming", tile, probes, probes.shape[1], masks)
+        scan(tile, probes, probes.shape[1], masks)
         expected = np.packbits(sums >= thresholds[:, None], axis=1, bitorder="little").view("<u8").ravel()
         assert masks.tolist() == 2 * expected.tolist()
 
@@ -72,7 +67,7 @@ def assembly_for(cpu, monkeypatch, emitter=survivors_of_four):
     result = ir.ArrayType(I64, 4) if emitter is survivors_of_four else I64
     function = ir.Function(module, ir.FunctionType(result, [SPAN, SPAN, *starts]), "scan")
     emit = Emitter(None, ir.IRBuilder(function.append_basic_block()))
-    emit.ret(emitter(emit, ir.IntType(1)(0), *function.args))
+    emit.ret(emitter(emit, *function.args))
     module.triple = cpu.triple
     parsed, machine = binding.parse_assembly(str(module)), cpu.machine()
     tuning = binding.create_pipeline_tuning_options(speed_level=3)

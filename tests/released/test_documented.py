@@ -12,7 +12,7 @@ import engine
 from engine.info import Info
 from engine.pager.geometry import SECTOR
 from engine.segment.layout import Header
-from engine.settings import METRICS, STORED_TYPES, TREES
+from engine.settings import METRIC_CODES, STORED_TYPES, TREES
 from engine.sketch.model import SKETCHES
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -37,7 +37,7 @@ def test_the_header_has_the_documented_offsets():
 
 @pytest.mark.parametrize(
     ("field", "names"),
-    [("tree", TREES), ("metric", METRICS), ("stored_type", STORED_TYPES), ("sketch", SKETCHES)],
+    [("tree", TREES), ("metric", METRIC_CODES), ("stored_type", STORED_TYPES), ("sketch", SKETCHES)],
 )
 def test_the_header_has_the_documented_codes(field, names):
     meanings = {name: meaning for _, _, name, meaning in header_table()}

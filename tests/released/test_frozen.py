@@ -83,7 +83,7 @@ def test_a_frozen_index_is_whole(frozen):
 
 def test_a_frozen_index_can_be_changed(frozen):
     path, ids, vectors, columns, _ = frozen
-    row = np.ones((1, vectors.shape[1]), vectors.dtype)
+    row = (1 + np.eye(1, vectors.shape[1])).astype(vectors.dtype)
     keys = ["new"] if "key" in columns.column_names else None
     with engine.open(path, writable=True) as index:
         (new_id,) = index.add(row, keys=keys)

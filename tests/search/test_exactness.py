@@ -1,5 +1,6 @@
 """Every kind of query gives the brute force's answer, whatever the data and however it is indexed."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -10,17 +11,17 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import engine
-from engine.settings import STORED_TYPES
+from engine.settings import METRIC_CODES, STORED_TYPES, TREES
 from tests.checks import Audit, assert_same, joined
-from tests.samples import KINDS, level_of, rows_of
+from tests.samples import KINDS, function_in, layout_for, level_of, metric_options, rows_of
 
 # One example builds an index and runs about eighty batches on it, too many to shrink.
 examples = settings(max_examples=settings().max_examples // 20, phases=[Phase.generate])
 seeds = st.integers(0, 2**32 - 1)
-
-
-def layout_for(metric, columns, dtype):
-    return {"haversine": (2, dtype), "hamming": (min(columns, 40), "uint8")}.get(metric, (columns, dtype))
+each_metric_and_tree = pytest.mark.parametrize(
+    ("metric", "tree"),
+    [pair for pair in itertools.product(METRIC_CODES, TREES) if pair != ("function", "ctree")],
+)
 
 
 def test_each_level_is_reached_and_exact(audit, level):
@@ -31,12 +32,12 @@ def test_each_level_is_reached_and_exact(audit, level):
     assert engine.verify(audit.index.path).problems == []
 
 
-@pytest.mark.parametrize("metric", engine.METRICS)
+@each_metric_and_tree
 @examples
 @given(seed=seeds)
 def test_any_data_and_any_options(metric, tree, seed):
     # Choices come from the seed: with so few examples, Hypothesis's own would mostly be the simplest.
-    random = np.random.default_rng([seed, engine.METRICS.index(metric), tree == "ctree"])
+    random = np.random.default_rng([seed, METRIC_CODES.index(metric), tree == "ctree"])
     count = random.choice([1, 2, 17, 127, 128, 129, 700, 700, 2500, 2500, 2500, 8500])
     columns = random.choice([1, 2, 3, 7, 15, 16, 17, 33, 70, 130][: 8 if count > 2500 else None])
     columns, dtype = layout_for(metric, columns, str(random.choice(STORED_TYPES)))
@@ -50,12 +51,13 @@ def test_any_data_and_any_options(metric, tree, seed):
     }
     if metric == "seuclidean" and (rows == rows[0]).all(axis=0).any():  # a column shows no scale
         options["scales"] = random.uniform(0.1, 10, columns)
+    options |= metric_options(metric, rows, random) | {"tree": tree}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "rows.idx"
-        with engine.build(path, rows, ids=ids, metric=metric, tree=tree, seed=seed, **options) as index:
+        with engine.build(path, rows, ids=ids, seed=seed, **options) as index:
             assert index.get(ids).tobytes() == rows.tobytes()
             Audit(index, rows, ids, seed=seed).everything()
-        assert engine.verify(path).problems == []
+        assert engine.verify(path, metric=function_in(options)).problems == []
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -67,18 +69,19 @@ def test_each_hard_kind_of_data(build, rng, tree, kind, columns, dtype):
     audit.radius()
 
 
-@pytest.mark.parametrize("metric", engine.METRICS)
+@each_metric_and_tree
 def test_several_segments_with_deletions_and_pending_rows(build, rng, tree, metric):
     columns, dtype = layout_for(metric, 5 if tree == "ctree" else 20, "float32")
     rows = rows_of("clusters", rng, 12_300, columns, dtype, metric)
     # Ties across segments; and later rows of another size, so that the segments' spaces differ.
     rows[10_000:12_100:3] = rows[:700]
-    if metric not in ("hamming", "haversine"):
+    if metric not in ("hamming", "jaccard", "haversine"):
         rows[10_001::3] *= 4
     ids, groups = rng.permutation(len(rows)), rng.integers(1000, size=len(rows))
     first, *later = (slice(0, 10_000), slice(10_000, 12_100), slice(12_100, None))
-    path = build(rows[first], ids=ids[first], attributes={"g": groups[first]}, metric=metric, tree=tree).path
-    with engine.open(path, writable=True) as index:
+    options = metric_options(metric, rows, rng) | {"tree": tree}
+    path = build(rows[first], ids=ids[first], attributes={"g": groups[first]}, **options).path
+    with engine.open(path, writable=True, metric=function_in(options)) as index:
         for at in later:
             index.add(rows[at], ids=ids[at], attributes={"g": groups[at]})
         live = rng.random(len(rows)) > 0.1
@@ -91,12 +94,13 @@ def test_several_segments_with_deletions_and_pending_rows(build, rng, tree, metr
         audit.filtered(ids[::2][(live & (groups < 500))[::2]], where="g < 500", allow=ids[::2])
 
 
-@pytest.mark.parametrize("metric", engine.METRICS)
+@each_metric_and_tree
 def test_a_join_with_another_index(build, rng, tree, metric):
     columns, dtype = layout_for(metric, 20, "float32")
     rows = rows_of("clusters", rng, 800, columns, dtype, metric)
-    right = build(rows[200:], metric=metric, tree=tree)
-    left = build(rows[:250], metric=metric, scales=right.info.scales)
+    options = metric_options(metric, rows, rng)
+    right = build(rows[200:], **options | {"tree": tree})
+    left = build(rows[:250], **options, scales=right.info.scales)
     truth = Audit(right, rows[200:], queries=rows[:250]).truth
     radius = np.sort(truth.distances[:, 3])[100]
     *expected, counts = truth.within(radius)

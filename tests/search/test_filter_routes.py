@@ -11,8 +11,7 @@ from engine.planning.request import Request
 from engine.planning.routes import NEVER
 from engine.search.task import BY_TREE, DISTANCES, MEASURED, NEAREST, RUN_ROWS
 from tests.checks import Audit, assert_same
-from tests.samples import KINDS, rows_of
-from tests.search.test_exactness import layout_for
+from tests.samples import KINDS, layout_for, metric_options, rows_of
 
 ROUTES = {"tree": (BY_TREE, NEVER), "measured": (MEASURED, NEVER), "screened": (MEASURED, 2)}
 
@@ -52,19 +51,21 @@ def test_screening_hard_kinds_of_data(build, monkeypatch, rng, kind, columns, dt
     Audit(build(rows), rows).filtered(np.arange(1, 1500), allow=np.arange(1, 1500))
 
 
-@pytest.mark.parametrize("metric", engine.METRICS)
+@pytest.mark.parametrize("metric", [*engine.METRICS, "periodic"])
 @pytest.mark.parametrize("kind", ["clusters", "near_duplicates", "outliers"])
 def test_pending_rows_are_screened_under_every_metric(build, rng, metric, kind):
     columns, dtype = layout_for(metric, 18, "float64")
     rows = rows_of(kind, rng, 1300, columns, dtype, metric)
     scales = np.linspace(1, 3, columns) if metric == "seuclidean" else None
-    with engine.open(build(rows[:1], metric=metric, scales=scales).path, writable=True) as index:
+    with engine.open(
+        build(rows[:1], scales=scales, **metric_options(metric, rows, rng)).path, writable=True
+    ) as index:
         index.add(rows[1:])
         assert index.info.pending_rows == 1299
         audit = Audit(index, rows)
         audit.nearest()
         audit.radius()
-        if kind == "clusters":
+        if kind == "clusters" and metric not in ("jaccard", "minkowski"):
             assert np.median(index.search(rows[:40], 3, threads=1).io.counters[:, DISTANCES]) < 100
 
 

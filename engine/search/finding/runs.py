@@ -1,5 +1,6 @@
 """The middle of the cascade: scanning a run's sketches for the rows that are worth reading."""
 
+from engine.kernels.bits import bit_survivors_of_four, bit_survivors_of_one
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import ALL_LANES, LANES, Lanes, at_most, maximum, splat, store_ranked
 from engine.kernels.norms import length_of, reduced_length
@@ -105,13 +106,17 @@ def scan_tile(
     probes, each = scanner.probes, scanner.probe_words
     for at in range(0, len(members) & -4, 4):
         a, b, c, d = members[at], members[at + 1], members[at + 2], members[at + 3]
-        four = survivors_of_four(is_bits, tile, probes, a * each, b * each, c * each, d * each)
+        if is_bits:
+            four = bit_survivors_of_four(tile, probes, a * each, b * each, c * each, d * each)
+        else:
+            four = survivors_of_four(tile, probes, a * each, b * each, c * each, d * each)
         words = note_survivors(masks, words, four[0] & allowed, a, first)
         words = note_survivors(masks, words, four[1] & allowed, b, first)
         words = note_survivors(masks, words, four[2] & allowed, c, first)
         words = note_survivors(masks, words, four[3] & allowed, d, first)
     for at in range(len(members) & -4, len(members)):
-        one = survivors_of_one(is_bits, tile, probes, members[at] * each)
+        start = members[at] * each
+        one = bit_survivors_of_one(tile, probes, start) if is_bits else survivors_of_one(tile, probes, start)
         words = note_survivors(masks, words, one & allowed, members[at], first)
     return words
 
