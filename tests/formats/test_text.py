@@ -299,6 +299,10 @@ def test_a_row_of_empty_cells_keeps_its_number(read, save, text):
     assert read(save(text), missing="drop").numbers == [0, 2]
 
 
+def test_a_row_of_empty_cells_under_a_comment_keeps_its_number(read, save):
+    assert read(save("# first run\n,,\n1,2,3\n"), missing="drop").numbers == [1]
+
+
 @pytest.mark.parametrize(
     ("text", "values"),
     [
@@ -322,6 +326,12 @@ def test_word_vectors(read, save, first, end):
     tokens = ["the", ",", '"', "#", "'-", "2010", "nan", "no\xa0break"]
     got = read(save(first + "".join(f"{token} {i}.5 -1{end}\n" for i, token in enumerate(tokens)), "a.vec"))
     assert (got.keys, got.rows) == (tokens, [[i + 0.5, -1] for i in range(8)])
+
+
+def test_word_vectors_of_one_dimension(read, save):
+    got = read(save("2 1\nup 0.5\ndown -0.5\n", "a.vec"))
+    assert (got.keys, got.rows) == (["up", "down"], [[0.5], [-0.5]])
+    assert read(save("2 1\n3 0.5\n4 -0.5\n")).rows == [[2, 1], [3, 0.5], [4, -0.5]]
 
 
 @pytest.mark.parametrize("cell", ['"[0.1, -2]"', '"[0.1,-2e0]"', '"[ 0.1\n -2. ]"', '"0.1,-2"'])
@@ -349,6 +359,8 @@ def test_json_lines(read, save):
     ("last", "message"),
     [
         ('{"v": [1, "a"]}', "line 3 cannot be read"),
+        ('{"v": [1, 2],}\n{"v": [1, 2]}', "line 3 cannot be read"),
+        ('{"v": [1, 2]}\n{"v": [1,\n{"v": [1, 2]}', "line 4 cannot be read"),
         ('{"v": [1, null]}', "missing.*line 3"),
         ('{"v": [1, 2]} {"v": [1, 2]}', "one (row|object) on"),
         ('{"v": [1, 2], "a": 9007199254740993}', "line 3 has 9007199254740993"),

@@ -170,7 +170,7 @@ class Delimited(Sniffed):
         # A row must fit in a part. One of plain lines that does not is an error, and gets a second attempt.
         share += 0 if block.known_offsets is None else int(np.diff(block.offsets).max())
         share = len(block.data) + len(BOM) if spanning or self._compression else share
-        # Arrow would drop a byte-order mark that starts a cell, and version 21 misses a quote after a NUL.
+        # Arrow would drop a byte-order mark that starts a cell, and version 22 misses a quote after a NUL.
         hidden = syntax.quoted and b"\0" in block.data
         data = block.data.replace(b"\0", _NOT_UTF8) if hidden else block.data
         table = csv.read_csv(

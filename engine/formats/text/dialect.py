@@ -41,7 +41,8 @@ class Sniffed(TextTable):
         rows, blanks = sample.rows, sample.separator == BLANKS
         # word2vec's first line has the number of rows and of dimensions.
         sizes = re.fullmatch(f"([0-9]{{1,18}}) {sample.width - 1} *", rows[0].text)
-        self._promised = int(sizes[1]) if sizes and blanks and sample.width > 2 and len(rows) > 1 else None
+        stands_out = sample.width > 2 or sample.numeric == [1]
+        self._promised = int(sizes[1]) if sizes and blanks and stands_out and len(rows) > 1 else None
         above, first = None, 1
         if self._promised is None:
             above, first = find_header(self, sample, header, skip is None, known_names)

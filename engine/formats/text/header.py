@@ -20,7 +20,8 @@ def find_header(
     fitting = (i for i in starts if sample.fits(rows[i]) and not _is_padded_title(sample, rows[i]))
     top = next(fitting if titles else starts, 0)
     # Empty rows are rows, unless they set off a title.
-    while titles and 0 < top < len(rows) - 1 and not any(rows[top].cells):
+    titled = titles and top > 0 and (sample.fits(rows[top - 1]) or not is_comment(rows[top - 1].text))
+    while titled and top < len(rows) - 1 and not any(rows[top].cells):
         top += 1
     found = _worded_header(sample, len(rows) if titles else top + 1)
     if header is False and found is not None:

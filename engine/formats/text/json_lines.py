@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
@@ -40,7 +41,7 @@ class JsonLines(TextTable):
         return (block for block in blocks if len(block.lines))
 
     def _columns(self, wanted: Wanted) -> Iterator[tuple[int, list[pa.Array]]]:
-        # Arrow 21 loses items from lists of the type null.
+        # Arrow 22 loses items from lists of the type null.
         schema = pa.schema(_as_text(pa.struct(self._schema), pa.types.is_null))
         for block in self._rows():
             batch = self._accounted(self._parse(block, schema), block)
@@ -57,16 +58,25 @@ class JsonLines(TextTable):
                     raise self.refusal(line, f"has {lost}, which a float would round. Put it in quotes.")
 
     def _parse(self, block: Records, schema: pa.Schema | None) -> pa.Table:
-        # As one piece, so that the row in Arrow's message counts from the block's start.
-        data = _TEXT_OR_NAN.sub(lambda m: m[1] or b"null", block.data) if b"NaN" in block.data else block.data
-        read = pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-        try:
-            return pa.json.read_json(pa.py_buffer(data), read, pa.json.ParseOptions(schema))
-        except pa.ArrowInvalid as error:
-            cause, _, row = str(error).removeprefix("JSON parse error: ").partition(" in row ")
-            line = block.lines.take(int(row) if row.isdigit() else 0, mode="clip")
-            advice = "Put one object on each line, and give each field one type."
-            raise self.refusal(line, f"cannot be read as JSON Lines: {cause.rstrip('.')}. {advice}") from None
+        if isinstance(table := _table_or_complaint(block, schema), pa.Table):
+            return table
+
+        def fails_by(record: int) -> bool:
+            return isinstance(_table_or_complaint(block.cut(0, record + 1), schema), str)
+
+        # Arrow seldom says where.
+        line = block.lines[bisect_left(range(len(block.lines)), True, key=fails_by)]
+        advice = "Put one object on each line, and give each field one type."
+        raise self.refusal(line, f"cannot be read as JSON Lines: {table}. {advice}")
+
+
+def _table_or_complaint(block: Records, schema: pa.Schema | None) -> pa.Table | str:
+    data = _TEXT_OR_NAN.sub(lambda m: m[1] or b"null", block.data) if b"NaN" in block.data else block.data
+    read = pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    try:
+        return pa.json.read_json(pa.py_buffer(data), read, pa.json.ParseOptions(schema))
+    except pa.ArrowInvalid as error:
+        return re.split(r"\.? in row |\. ", str(error).removeprefix("JSON parse error: "))[0]
 
 
 def _has_huge_floats(column: pa.Array) -> bool:
