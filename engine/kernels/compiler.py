@@ -10,6 +10,7 @@ Nothing compiled allocates memory or counts references: callers own every buffer
 
 import functools
 import gc
+import logging
 import inspect
 import sys
 import threading
@@ -278,6 +279,7 @@ def _with_shortcuts(function: Any, arguments: tuple[Any, ...], result: Any, key:
     if (code := file.read()) is not None:
         return shortcuts.load(code)
     _announce()
+    logging.getLogger("engine").info("Compiling %s, once for this installation", function.__name__)
     with _compiling():
         entry_point, code = shortcuts.compile_entry_point(function, arguments, result)
     file.write(code)

@@ -3,6 +3,7 @@
 Each acquisition opens what it locks anew, so threads and handles exclude each other just as processes do.
 """
 
+import logging
 import os
 import sys
 import time
@@ -85,22 +86,19 @@ class WriterLock:
         return bool(self._locked)
 
     def __enter__(self) -> Self:
-        deadline = time.monotonic() + self._timeout
+        deadline, self._has_waited = time.monotonic() + self._timeout, False
         _held.add(self)
         try:
             if _CAN_LOCK_FOLDERS:
                 self._locked.append((descriptor := os.open(self._folder, os.O_RDONLY), None))
                 self._status = os.fstat(descriptor)
-                waited = False
                 while not _try_lock(descriptor):
-                    waited = True
                     self._pause(deadline)
             else:
-                self._status, waited = os.stat(self._folder), False
+                self._status = os.stat(self._folder)
             while self._file is not None and not self._try_file(self._file):
-                waited = True
                 self._pause(deadline)
-            if waited:
+            if self._has_waited:
                 self.require_in_place()
         except BaseException:
             self.__exit__()
@@ -136,6 +134,9 @@ class WriterLock:
                 f"Another writer held {self._folder} for over {self._timeout:g} s. "
                 "Try again when it is done, or open the index with a longer timeout."
             )
+        if not self._has_waited:
+            self._has_waited = True
+            logging.getLogger("engine").info("Waiting for another writer of %s", self._folder)
         time.sleep(POLL_SECONDS)
 
 

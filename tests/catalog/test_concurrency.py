@@ -230,3 +230,14 @@ def test_a_transaction_leaves_alone_an_index_that_took_its_path(tmp_path, path, 
     for folder, rows in ((path, 7), (tmp_path / "old", 6)):
         assert engine.verify(folder).problems == []
         assert len(engine.open(folder)) == rows
+
+
+def test_waits_and_merges_are_logged(line, path, caplog):
+    with caplog.at_level("INFO", "engine"):
+        with line.transaction(), pytest.raises(engine.IndexBusyError):
+            line.delete([0])
+            Store(path, writable=True, timeout=0.01).delete([1])
+        line.compact()
+    waited, merging, merged = (text for text in caplog.messages if not text.startswith("Compiling"))
+    assert waited == f"Waiting for another writer of {path}"
+    assert f"99 rows of {path}" in merging and next(path.glob("*.segment")).name in merged

@@ -227,3 +227,10 @@ thread.join()
 print(os.waitpid(child, 0)[1], sample.answer() == sample.ANSWER)
 """
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "0 True"
+
+
+def test_compiling_is_logged_and_loading_is_not(installed, caplog):
+    with caplog.at_level("INFO", "engine"):
+        installed.answer()
+        installed.answer()
+    assert [(each.name, each.message[:9]) for each in caplog.records] == [("engine", "Compiling")]
