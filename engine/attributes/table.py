@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from engine.arrays import IntArray
-from engine.attributes.buffers import arrow_integers, fixed_bytes, string_bytes
+from engine.attributes.buffers import arrow_integers, fixed_bytes, string_bytes, validity
 from engine.attributes.excerpts import Excerpts
 from engine.attributes.lookup import Lookup, LookupShape
 from engine.attributes.records import RecordFormat, Records
@@ -69,6 +69,14 @@ def hash_keys(keys: pa.Array) -> IntArray:
     text = data.data
     digests = [blake2b(text[a:b], digest_size=8).digest() for a, b in pairwise(offsets.tolist())]
     return np.frombuffer(b"".join(digests), "<i8")
+
+
+def rows_among(held: pa.Array, keys: pa.Array) -> IntArray:
+    """Where each key is in an array, or -1."""
+    if len(keys) < len(held) and not pc.is_in(held, keys).true_count:
+        return np.full(len(keys), -1)
+    rows = pc.index_in(keys, held)
+    return np.where(validity(rows), fixed_bytes(rows).view(np.int32), np.int64(-1))
 
 
 class Table(ABC):
@@ -135,10 +143,7 @@ class MemoryTable(Table):
         return held, self.batch.take(arrow_integers(rows[held]))
 
     def positions_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
-        held = self.batch.column(0)
-        if len(keys) < len(held) and not pc.is_in(held, keys).true_count:
-            return np.full(len(keys), -1)
-        return np.array([-1 if row is None else row for row in pc.index_in(keys, held).to_pylist()], np.int64)
+        return rows_among(self.batch.column(0), keys)
 
 
 class FileTable(Table):

@@ -105,6 +105,19 @@ class Part(ABC):
                 for at, batch in self.columns.read(schema, positions, readers):
                     yield Piece(positions[at], ids[at], batch)
 
+    def scan_for_keys(self, keys: pa.Array) -> IntArray:
+        """Each key's position, or -1 unless it is live. It reads all the part's keys."""
+        import pyarrow as pa
+
+        from engine.attributes.schema import KEY
+        from engine.attributes.table import rows_among
+
+        found = np.full(len(keys), -1)
+        for positions, _, batch in self.scan(pa.schema({KEY: pa.string()}), self.live, with_ids=False):
+            rows = rows_among(batch.column(0), keys)
+            found[rows >= 0] = positions[rows[rows >= 0]]
+        return found
+
 
 class TableFile:
     """A table or a patch, mapped. It is decoded on first use, because that imports pyarrow."""

@@ -36,6 +36,9 @@ if TYPE_CHECKING:
     from engine.conditions.literals import Parameters
     from engine.formats import Chunk
 
+# Looking one key up takes as long as scanning so many. But each piece of a scan goes through all the keys.
+_ROWS_PER_KEY, _FEW_KEYS, _MOST_SCANNED_ROWS = 6, 256, 2_000_000
+
 
 class Selection:
     """The live rows that a query may return: a mask and a count for each part.
@@ -169,6 +172,8 @@ class Snapshot:
         from engine.attributes.table import hash_keys
 
         self._require_keys()
+        if len(keys) > _FEW_KEYS and self.rows < min(_ROWS_PER_KEY * len(keys), _MOST_SCANNED_ROWS):
+            return self._places(len(keys), lambda part: part.scan_for_keys(keys))
         hashes = hash_keys(keys)
         return self._places(
             len(keys), lambda part: part.only_live(part.columns.tables[0].positions_of(keys, hashes))

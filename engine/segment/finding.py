@@ -44,13 +44,14 @@ def find_positions(reader: Reader, header: Header, regions: Regions, ids: Longs,
         high = lesser(wanted - header.least_id, header.rows - 1)
         if index and low >= 0 and ids[index - 1] <= wanted:
             high = low + lesser(wanted - ids[index - 1], high - low)
+            stride = quotient(header.rows, len(ids)) + 1  # the usual step between their ranks
         else:
-            low = 0
+            low, stride = 0, header.rows
         low = greater(low, header.rows - 1 - (header.greatest_id - wanted))
         while low < high:
-            middle = (low + high) >> 1
+            middle = lesser((low + high) >> 1, low + stride)
             if _id_at(reader, regions, _position_ranked(reader, header, regions, middle)) < wanted:
-                low = middle + 1
+                low, stride = middle + 1, lesser(2 * stride, header.rows)
             else:
                 high = middle
         position = _position_ranked(reader, header, regions, low)

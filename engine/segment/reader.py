@@ -24,6 +24,8 @@ from engine.sketch.model import model_bytes, model_over
 from engine.trees.dispatch import node_shape
 
 _CHUNK_BYTES = 8 << 20
+# More ids with gaps are looked up in order, so that each search begins where the last one ended.
+_FEW_IDS = 256
 
 
 class Segment:
@@ -120,8 +122,12 @@ class Segment:
     def positions_of(self, ids: np.ndarray, reader: Reader | None = None) -> np.ndarray:
         """Where each id lies, or -1. `reader` is one of `pages`, to count with."""
         ids = np.ascontiguousarray(ids, np.int64)
-        positions = np.empty(len(ids), np.int64)
+        positions, order = np.empty(len(ids), np.int64), None
+        if len(ids) > _FEW_IDS and self.header.greatest_id - self.header.least_id >= self.rows:
+            ids = ids[order := ids.argsort()]
         self.pages.call(find_positions, self.header, self.regions, ids, positions, reader=reader)
+        if order is not None:
+            positions[order] = positions.copy()
         return positions
 
     def chunks(

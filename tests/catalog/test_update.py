@@ -188,3 +188,21 @@ def test_patches_stay_few_and_leave_other_columns_alone(path, monkeypatch, sketc
         assert found.select(names).to_pydict() == {name: each.tolist() for name, each in expected.items()}
         assert passing(index, "c0 = 39 and text is not null") == sorted(ids)
     assert engine.verify(path).problems == []
+
+
+@pytest.mark.parametrize("sketches", [True, False])
+def test_many_keys_find_the_same_rows_as_few(path, monkeypatch, sketches):
+    monkeypatch.setattr("engine.attributes.table.SCAN_BYTES", 4000)
+    keys = np.array([f"k{number}" for number in range(1000)])
+    vectors = np.random.default_rng(0).normal(size=(1000, 2))
+    engine.build(path, vectors[:900], keys=keys[:900], sketches=sketches).close()
+    with engine.open(path, writable=True) as index:
+        index.add(vectors[900:], keys=keys[900:])
+        index.upsert(vectors[:5], keys=keys[:5])
+        assert index.delete(keys=keys[[7, 950]]) == 2
+        ids = np.random.default_rng(0).permutation(np.delete(np.arange(1000), [7, 950]))
+        assert index.update(keys=keys[ids], attributes={"twice": 2 * ids}) == 998
+        assert index.count("twice = 2 * id") == 998
+        assert index.ids_of(keys[ids].repeat(2)).tolist() == ids.repeat(2).tolist()
+        with pytest.raises(engine.InvalidInputError, match="No row has the key 'k7'"):
+            index.update(keys=keys, attributes={"twice": 0})
