@@ -10,8 +10,8 @@ Nothing compiled allocates memory or counts references: callers own every buffer
 
 import functools
 import gc
-import logging
 import inspect
+import logging
 import sys
 import threading
 import warnings
