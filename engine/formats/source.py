@@ -27,7 +27,6 @@ from engine.formats.values import (
     stored_type,
     surely_usable,
 )
-from engine.metrics import packs_bits
 from engine.settings import MAX_DIMENSIONS
 from engine.system.process import memory_limit
 
@@ -300,7 +299,7 @@ def open_source(
         )
     reader = Reader(opened, columns, labels, layout, ROLES, dimensions)
     # With a type and no width to go by, wide integers are bytes that the caller asks to have narrowed.
-    bits = packs_bits(metric) and (target is None or dimensions is not None)
+    bits = _packs_bits(metric) and (target is None or dimensions is not None)
     return _Stream(reader, target, exact or target is None, missing, layout, chunk_bytes, bits)
 
 
@@ -322,7 +321,7 @@ def open_queries(
     """
     opened = open_input(data, file_options("test", dimensions, layout, text))
     reader = Reader(opened, columns, {} if keep is None else {"attributes": keep}, layout, (), dimensions)
-    return _Stream(reader, None, True, missing, layout, chunk_bytes, packs_bits(metric), queries=True)
+    return _Stream(reader, None, True, missing, layout, chunk_bytes, _packs_bits(metric), queries=True)
 
 
 def read_queries(
@@ -369,6 +368,14 @@ def file_options(
     if unknown := text.keys() - TEXT_OPTIONS:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     return FileOptions(dataset, dimensions, text | {"known_names": (layout or {}).get("columns") or ()})
+
+
+def _packs_bits(metric: str | None) -> bool:
+    if metric is None:
+        return False
+    from engine.metrics import packs_bits  # It imports Numba.
+
+    return packs_bits(metric)
 
 
 def _are_few_lists(rows: list[Any]) -> bool:
