@@ -29,6 +29,11 @@ FORMATS = (".png", ".svg", ".pdf")
 
 _INK, _PALE = "#1f5fa8", "#e3e7ec"
 _MARKERS = "os^Dv<>pP"  # Hollow, and one fewer than the colours, so that ninety series differ.
+_MEASURES = (
+    ("pages", 1, "Disk accesses", "pages for one query"),
+    ("seconds", 1e6, "Time", "µs for one query"),
+    ("measured_recall", 100, "Recall", "true neighbours found (%)"),
+)
 _STRIPES = 500  # About one to a pixel.
 _MOST_SAMPLED, _MOST_SAMPLED_VALUES = 5000, 4_000_000  # More points would hide each other, or take long.
 _COUNTED_AT_ONCE = 1 << 20
@@ -57,13 +62,15 @@ def _panels(widths: list[float], height: float) -> tuple[Figure, Any]:
 
 
 def draw_comparison(table: pa.Table) -> Figure:
-    """Pages and time against the setting that varies, with a series for the others. See `engine.compare`."""
-    from engine.comparing.settings import in_words
-    from engine.comparing.trials import FIGURES, SCAN
+    """Pages and time against the setting that varies, with a series for the others. See `engine.compare`.
 
-    measured = [row for row in table.to_pylist() if row["seconds"] is not None]
-    rows, scans = ([row for row in measured if (row["tree"] == SCAN) == wanted] for wanted in (False, True))
-    names = table.column_names[: table.column_names.index(FIGURES[0])]
+    Recall gets a third panel if any answer was incomplete.
+    """
+    from engine.comparing.settings import in_words
+    from engine.comparing.table import OF_SCANS, SCAN, Comparison
+
+    comparison = Comparison.of(table)
+    rows, names = [row for row in comparison.rows if row["seconds"] is not None], comparison.varied
     values = {name: list(dict.fromkeys(row[name] for row in rows)) for name in names}
     is_number = {name: all(type(each) in (int, float, type(None)) for each in values[name]) for name in names}
     across = max(names, key=lambda name: (len(values[name]) > 1, is_number[name], len(values[name])))
@@ -82,8 +89,12 @@ def draw_comparison(table: pa.Table) -> Figure:
 
     others = [name for name in names if name not in ("tree", across) and len(values[name]) > 1]
     lines = series(rows, others)
-    figure, panels = _panels([5.0, 5.0], 4.2 + len(lines) // 3 * 0.25)
-    for panel, measure, factor in zip(panels, ("pages", "seconds"), (1, 1e6), strict=True):
+    scans = series(comparison.scans, [name for name in others if name in OF_SCANS])
+    is_lossy = any(row["measured_recall"] < 1 for row in rows)
+    figure, panels = _panels(
+        [4.2] * 3 if is_lossy else [5.0] * 2, 4.2 + (len(lines) + len(scans)) // 3 * 0.25
+    )
+    for panel, (measure, factor, title, unit) in zip(panels, _MEASURES, strict=False):
         for number, (label, points) in enumerate(lines.items()):
             points.sort(key=lambda row: places[row[across]])
             # Side by side where no line joins them, so that none hides another.
@@ -96,34 +107,35 @@ def draw_comparison(table: pa.Table) -> Figure:
                 linestyle="-" if is_number[across] else "",
                 label=label or "index",
             )
-        for number, (label, points) in enumerate(series(scans, [*{"k", "batch"} & {*others}]).items()):
+        for number, (label, points) in enumerate(scans.items()):
             by_step = [next((row for row in points if row[across] == step), points[0]) for step in steps]
             heights = [factor * row[measure] for row in by_step]
             if (across, measure) == ("block_size", "pages"):
                 heights = [math.ceil(points[0]["bytes"] / step) for step in steps]
             style = {"linestyle": ("--", ":", "-.")[number % 3], "marker": "_", "markersize": 14}
             panel.plot([*places.values()], heights, color="#555", label=label or SCAN, **style)
-        panel.set(xscale="log" if is_to_scale else "linear", yscale="log", xlabel=across.replace("_", " "))
+        panel.set(xscale="log" if is_to_scale else "linear", xlabel=across.replace("_", " "))
+        panel.set(title=title, ylabel=unit)
         panel.set_xticks([*places.values()], [in_words(across, step) for step in steps])
-        if sum(len(in_words(across, step)) + 1 for step in steps) > 50:
+        if sum(len(in_words(across, step)) + 1 for step in steps) > (40 if is_lossy else 50):
             panel.tick_params("x", labelrotation=45)
-        _mark_plainly(panel)
-    panels[0].set(title="Disk accesses", ylabel="pages for one query")
-    panels[1].set(title="Time", ylabel="µs for one query")
-    figure.suptitle((table.schema.metadata or {}).get(b"workload", b"").decode(), parse_math=False)
+        if measure != "measured_recall":
+            _mark_plainly(panel)
+        panel.minorticks_off()
+        panel.margins(x=0.12)
+        panel.grid(axis="y", alpha=0.3)
+    figure.suptitle(comparison.workload, parse_math=False)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
 def _mark_plainly(panel: Any) -> None:
     """Numbers in full up a logarithmic axis, and enough of them however short it is."""
+    panel.set_yscale("log")
     ticker, (low, high) = import_extra("matplotlib.ticker", "plot"), panel.get_ylim()
     panel.set_ylim(low / 1.3, high * 1.3)
     panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1,) if high > 2000 * low else (1, 2, 5)))
     panel.yaxis.set_major_formatter("{x:,.10g}")
-    panel.minorticks_off()
-    panel.margins(x=0.12)
-    panel.grid(axis="y", alpha=0.3)
 
 
 def draw_explanation(explanation: Explanation) -> Figure:

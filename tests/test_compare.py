@@ -8,8 +8,10 @@ import engine
 from engine import plots
 from engine.comparing import rows as reading
 from engine.comparing import scans, trials
+from engine.comparing.table import Comparison
+from engine.settings import METRIC_CODES
 from tests import oracle
-from tests.samples import clusters, rows_of
+from tests.samples import clusters, layout_for, metric_options, rows_of
 
 COUNTS = ("index_bytes", "pages", "bytes", "retrieval_percentage", "measured_recall")
 
@@ -68,12 +70,14 @@ def test_rows_are_held_out_as_documented_with_their_labels(build, rows):
 
 
 def test_a_budget_has_its_true_recall(build, rows):
-    (measured, _) = engine.compare(rows[100:], rows[:100], max_pages=25)["measured_recall"].to_pylist()
+    table = engine.compare(rows[100:], rows[:100], max_pages=25)
+    (measured, _) = table["measured_recall"].to_pylist()
+    assert plots.draw_comparison(table).axes[2].lines[0].get_ydata() == [100 * measured]
     found, truth = (
         build(rows[100:]).search(rows[:100], max_pages=25),
         oracle.Ranking.of(rows[:100], rows[100:]),
     )
-    assert 0 < measured == np.mean(list(map(np.isin, found.ids, truth.nearest(10)[1]))) < 1
+    assert 0 < measured == np.mean(list(map(np.isin, found.ids, truth.nearest(10)[1], strict=True))) < 1
 
 
 def test_what_cannot_work_says_why_and_the_rest_runs(rows):
@@ -84,7 +88,7 @@ def test_what_cannot_work_says_why_and_the_rest_runs(rows):
     worked = [
         (row["tree"], row["metric"], row["k"], row["measured_recall"]) for row in found if not row["error"]
     ]
-    assert worked == [(tree, "cosine", k, 1) for tree in ("ctree", "scan") for k in (1, 5000)]
+    assert worked == [("ctree", "cosine", 1, 1), ("ctree", "cosine", 5000, 1), ("scan", "cosine", 1, 1)]
     assert len(plots.draw_comparison(table).axes[0].lines) == 2
 
 
@@ -122,16 +126,26 @@ def test_a_wrong_answer_is_noticed(rows, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["clusters", "ties", "offset", "huge", "tiny"])
-@pytest.mark.parametrize("metric", engine.METRICS)
+@pytest.mark.parametrize("metric", METRIC_CODES)
 def test_every_scan_finds_the_oracles_distances(build, rng, metric, kind):
-    dtype = "uint8" if metric in ("hamming", "jaccard") else "float64"
-    rows = rows_of(kind, rng, 1530, 2 if metric == "haversine" else 7, dtype, metric)
-    settings = build(
-        rows[:0], metric=metric, scales=np.arange(1, 8) if metric == "seuclidean" else None
-    ).snapshot.settings
-    expected = oracle.Ranking.of(rows[:30], rows[30:], None, metric, settings.scales).nearest(6)[0]
+    rows = rows_of(kind, rng, 1530, *layout_for(metric, 11, "float64"), metric)
+    options = metric_options(metric, rows, rng) | {
+        "scales": np.arange(1, 12) if metric == "seuclidean" else None
+    }
+    settings = build(rows[:0], **options).snapshot.settings
+    truth = oracle.distances(
+        settings.metric, rows[:30], rows[30:], settings.scales, options.get("metric_params")
+    )
     found = scans.scan_for(rows[30:], settings)(rows[:30], 6, 2)
-    assert_allclose(found, expected, rtol=1e-9, atol=1e-9 if metric in ("cosine", "haversine") else 1e-300)
+    assert_allclose(found, np.sort(truth)[:, :6], rtol=1e-9, atol=scans.absolute_error(rows[:30], metric))
+
+
+def test_each_row_is_set_beside_a_scan_of_its_own_metric_and_threads(rows):
+    table = engine.compare(rows[:600], tree="vptree", metric=["cosine", oracle.root_of_gaps], threads=[1, 2])
+    assert table["tree"].to_pylist() == ["vptree"] * 4 + ["scan"] and "error" not in table.column_names
+    comparison = Comparison.of(table)
+    beside = [(scan["metric"], scan["threads"]) for scan in map(comparison.scan_beside, comparison.rows)]
+    assert beside == [("cosine", 1), ("cosine", 2), ("root_of_gaps", 1), ("root_of_gaps", 2)]
 
 
 @pytest.mark.parametrize(("most_read", "how"), [(1 << 30, "at random"), (1000, "stretches")])

@@ -11,7 +11,7 @@ import engine
 from engine.cli import options as shared
 from engine.cli.options import UsageError, numbers, refuse_with, text_options
 from engine.cli.output import is_standard_output, require_named_columns, result_writer
-from engine.cli.terminal import byte_size, duration, print_table, printable, say
+from engine.cli.terminal import byte_size, duration, percentage, print_table, printable, say
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -25,7 +25,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
 _READERS |= dict.fromkeys(("k", "max_pages", "threads", "seed"), int) | dict.fromkeys(
     ("recall", "eps"), float
 )
-_NONE = ("none", "exact", "default")
+_NONE = ("none", "exact")
 
 
 def _list(help: str, *names: str) -> Any:
@@ -127,41 +127,36 @@ def compare(
 
 def print_comparison(table: pa.Table) -> None:
     from engine.comparing.settings import in_words
-    from engine.comparing.trials import FIGURES, SCAN
+    from engine.comparing.table import SCAN, Comparison
 
-    rows, varied = table.to_pylist(), table.column_names[: table.column_names.index(FIGURES[0])]
-    lines, failures = [], []
-    for row in rows:
+    comparison = Comparison.of(table)
+    varied, lines = comparison.varied, []
+    failures: dict[str, list[str]] = {}
+    for row in comparison.rows + comparison.scans:
         names = [
             "" if row["tree"] == SCAN and row[name] is None else in_words(name, row[name]) for name in varied
         ]
         if row.get("error"):
-            failures.append(f"{', '.join(names)}: {row['error']}")
+            failures.setdefault(row["error"], []).append(", ".join(names))
         if row["seconds"] is None:
             lines.append([*names, "failed"])
             continue
-        (scan,) = (
-            each
-            for each in rows
-            if each["tree"] == SCAN
-            and each["seconds"]
-            and all(each.get(at) == row.get(at) for at in ("k", "batch"))
-        )
+        scan = comparison.scan_beside(row)
         cost = duration(row["build_seconds"]), byte_size(row["index_bytes"]), duration(row["seconds"])
-        reads = f"{row['pages']:,.1f}", f"{100 * row['bytes'] / scan['bytes']:.3g}%"
+        reads = f"{row['pages']:,.1f}", percentage(100 * row["bytes"] / scan["bytes"])
         # Rounded down, so that an answer with a mistake never shows as 1.
         shares = (
-            f"{row['retrieval_percentage']:.3g}%",
+            percentage(row["retrieval_percentage"]),
             f"{int(1000 * row['measured_recall'] + 1e-9) / 1000:.3f}",
         )
         lines.append([*names, *cost, f"{scan['seconds'] / row['seconds']:,.1f}×", *reads, *shares])
-    print(printable(table.schema.metadata[b"workload"].decode()), end="\n\n")
+    print(printable(comparison.workload), end="\n\n")
     header = ["build", "size", "time", "speed", "pages", "bytes", "rows", "found"]
     header = [*(name.replace("_", " ") for name in varied), *header]
     print_table(header, lines, right=range(len(varied), len(header)))
     print("\nFrom time on, means for one query. Speed, bytes and rows are beside the scan's.")
-    for line in failures:
-        print(printable(line))
+    for error, (first, *others) in failures.items():
+        print(printable(f"{first}{f' and {len(others)} more' if others else ''}: {error}"))
 
 
 def require_right(table: pa.Table) -> None:

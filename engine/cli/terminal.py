@@ -51,8 +51,11 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 
 def scan_share(pages: float, info: Any) -> str:
     scanned = max(info.rows, 1) * info.dimensions * info.dtype.itemsize
-    share = 100 * pages * info.block_size / scanned
-    return f"{share:{'.3g' if share < 100 else ',.0f'}}% of a full scan's bytes"
+    return f"{percentage(100 * pages * info.block_size / scanned)} of a full scan's bytes"
+
+
+def percentage(value: float) -> str:
+    return f"{value:{'.3g' if value < 100 else ',.0f'}}%"
 
 
 def byte_size(count: float) -> str:

@@ -1,5 +1,5 @@
 """Measuring indexes on a user's own rows, beside a plain scan.
 
 `rows` reads and divides the input, `settings` lists the combinations, `trials` builds and measures each,
-and `scans` is what they are checked and compared against.
+`scans` is what they are checked and compared against, and `table` holds the results.
 """

@@ -20,7 +20,7 @@ def test_compare_answers_the_first_question_on_one_screen(run, table):
 def test_compare_writes_and_draws_every_combination(run, points):
     options = "--tree ctree,vptree --block-size 512,1000 --no-sketches --clustering none --sample 900 -k 3"
     done = run(f"compare points.npy {options} --output table.parquet --plot table.svg")
-    assert "sample of 1,100 of the 2,000 rows" in done.err and "vptree, 1 kB: block_size" in done.out
+    assert "sample of 1,100 of the 2,000 rows" in done.err and "1 kB and 1 more: block_size" in done.out
     settings = {"tree": ["ctree", "vptree"], "block_size": [512, 1000], "sketches": False, "clustering": None}
     assert (
         pq.read_table("table.parquet")["pages"]
@@ -28,8 +28,9 @@ def test_compare_writes_and_draws_every_combination(run, points):
     )
     assert "<svg" in Path("table.svg").read_text()
     assert run("compare points.npy --queries points.npy --batch yes,no --format csv").column("tree", str) == [
-        *["ctree"] * 2,
-        *["scan"] * 2,
+        "ctree",
+        "ctree",
+        "scan",
     ]
 
 

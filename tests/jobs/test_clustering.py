@@ -4,9 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 from sklearn.cluster import DBSCAN
@@ -15,9 +16,10 @@ import engine
 from engine.jobs import linking
 from engine.settings import METRIC_CODES
 from tests import oracle
-from tests.samples import KINDS, function_in, metric_options, rows_of
+from tests.samples import KINDS, function_in, layout_for, metric_options, rows_of
 
 NUMBERS = itertools.count()
+STRUCTURES = [{}, {"tree": "vptree"}, {"sketches": False, "clustering": "kmeans"}]
 
 
 def assert_jobs(index, ids, is_near, radius, min_samples, **options):
@@ -36,30 +38,22 @@ def assert_jobs(index, ids, is_near, radius, min_samples, **options):
     assert_array_equal(labels, DBSCAN(1, min_samples=min_samples, metric="precomputed").fit_predict(gaps))
 
 
-@settings(max_examples=max(settings().max_examples // 2, 1))
-@given(
-    metric=st.sampled_from(METRIC_CODES),
-    kind=st.sampled_from(KINDS),
-    columns=st.sampled_from([2, 5, 40]),
-    seed=st.integers(0, 1 << 30),
-    changed=st.booleans(),
-    filtered=st.booleans(),
-    neighbour=st.sampled_from([0, 1, 3, 12, 200]),
-    min_samples=st.sampled_from([2, 3, 5, 14]),
-    structure=st.sampled_from([{}, {"tree": "vptree"}, {"sketches": False, "clustering": "kmeans"}]),
-)
-def test_jobs_agree_with_scipy_and_scikit_learn(
-    tmp_path_factory, metric, kind, columns, seed, changed, filtered, neighbour, min_samples, structure
-):
-    random, count = np.random.default_rng(seed), 700
-    dtype = "uint8" if metric in ("hamming", "jaccard") else "float32"
-    rows = rows_of(kind, random, count, 2 if metric == "haversine" else columns, dtype, metric)
+@pytest.mark.parametrize("metric", METRIC_CODES)
+@settings(max_examples=max(settings().max_examples // 25, 1), phases=[Phase.generate])
+@given(seed=st.integers(0, 1 << 30))
+def test_jobs_agree_with_scipy_and_scikit_learn(tmp_path_factory, metric, seed):
+    # Choices come from the seed: with so few examples, Hypothesis's own would mostly be the simplest.
+    random, count = np.random.default_rng([seed, METRIC_CODES.index(metric)]), 700
+    kind, columns, structure = random.choice(KINDS), random.choice([2, 5, 40]), random.choice(STRUCTURES)
+    neighbour, min_samples = random.choice([0, 1, 3, 12, 200]), random.choice([2, 3, 5, 14])
+    changed, filtered = random.random(2) < 0.6
+    rows = rows_of(kind, random, count, *layout_for(metric, columns, "float32"), metric)
     ids, is_member = np.sort(random.choice(10**6, count, replace=False)), np.ones(count, bool)
-    scales = {"scales": np.arange(1, columns + 1)} if metric == "seuclidean" else {}
+    options = structure | metric_options(metric, rows, random)
+    options["scales"] = np.arange(1, columns + 1) if metric == "seuclidean" else None
     first, second, third = np.split(random.permutation(count), [565, 670] if changed else [count, count])
     path = tmp_path_factory.getbasetemp() / f"job-{next(NUMBERS)}"
-    options = structure | scales | metric_options(metric, rows, random)
-    engine.build(path, rows[first], ids=ids[first], block_size=512, **options)
+    engine.build(path, rows[first], ids=ids[first], block_size=512, **options).close()
     index = engine.open(path, writable=True, metric=function_in(options))
     with index, pytest.MonkeyPatch.context() as patch:
         patch.setattr("engine.catalog.merging.MAX_PENDING_ROWS", 100)
@@ -88,8 +82,6 @@ def test_every_level_of_the_cascade(audits, level, tree):
 
 
 def symmetric(left, right, count):
-    from scipy.sparse import csr_matrix
-
     own = np.arange(count)
     ends = np.concatenate([left, right, own]), np.concatenate([right, left, own])
     return csr_matrix((np.ones(len(ends[0])), ends), (count, count))
