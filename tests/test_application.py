@@ -1,14 +1,16 @@
 """An index as an application's store: create, rows as Python gives them, parameters and listing."""
 
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import engine
 from engine import InvalidInputError, listing
-from engine.catalog import export
+from engine.catalog import export, merging
 from tests import oracle
 from tests.checks import joined
 
@@ -248,3 +250,27 @@ def test_a_result_as_a_data_frame(store):
     frame = pickle.loads(pickle.dumps(store.search([0, 0], 2))).to_pandas()
     assert list(frame) == ["query", "rank", "id", "distance", "key", "year", "source", "views"]
     assert frame["key"].tolist() == ["new", "k1"] and frame["views"].tolist() == [2**62 + 1, None]
+
+
+def test_a_recurring_condition_sees_every_change(store, monkeypatch):
+    years = {n: 1990 + n % 10 for n in range(1, 299) if n != 107}
+
+    def check(expected):
+        for year in range(1989, 2001):
+            found = store.select("year = $y and id >= $n", params={"y": year, "n": next(new_values)})
+            assert found["id"].to_pylist() == [n for n, each in expected.items() if each == year]
+
+    new_values = itertools.count(0, -1)
+    pages = [store.search([0, 0], 1, where="year > $y", params={"y": y}).io.pages[0] for y in range(4)]
+    assert len(set(pages)) == 1
+    check(years)
+    with suppress(KeyError), store.transaction():
+        store.update([5, 260], attributes={"year": 2000})
+        check(years | {5: 2000, 260: 2000})
+        raise KeyError
+    check(years)
+    store.update(keys=["k6", "k270"], attributes={"year": [1989, None]})
+    check(years := years | {6: 1989, 270: None})
+    monkeypatch.setattr(merging, "MAX_EDIT_BYTES", 0)
+    store.update([8], attributes={"year": 2000})
+    check(years | {8: 2000})

@@ -43,7 +43,8 @@ def _underlying(kind: pa.DataType) -> pa.DataType:
 
 def arrow_integers(values: IntArray, valid: NDArray[np.bool_] | None = None) -> pa.Array:
     """Integers, with nulls where `valid` is false."""
-    return fixed_array(pa.int64(), np.ascontiguousarray(values).view(np.uint8), valid)
+    data = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.int64(), len(values), [_bits(valid), data])
 
 
 def validity(values: pa.Array) -> NDArray[np.bool_]:
@@ -115,7 +116,7 @@ def list_array(kind: pa.DataType, offsets: IntArray, items: pa.Array) -> pa.Arra
 def offsets_of(lengths: NDArray[Any]) -> IntArray:
     """Where each of these lengths starts when they lie end to end, and where the last ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, out=offsets[1:], dtype=np.int64)
     return offsets
 
 

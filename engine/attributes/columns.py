@@ -11,8 +11,9 @@ import pyarrow as pa
 from engine.arrays import IntArray
 from engine.attributes import table as tables
 from engine.attributes.buffers import arrow_integers
-from engine.attributes.schema import concatenate, conform
+from engine.attributes.schema import conform
 from engine.attributes.table import UNCOUNTED, Hits, Layer, Readers, Table
+from engine.attributes.types import converted
 from engine.pager.counter import IO_COUNTERS
 
 
@@ -79,27 +80,30 @@ def overlaid(schema: pa.Schema, rows: int, layers: Sequence[Layer]) -> pa.Record
     layers = [layer for layer in layers if len(layer[0])]
     if not layers or (len(layers) == 1 and len(layers[0][0]) == rows):
         return conform(layers[0][1] if layers else None, schema, rows)
-    names = [set(batch.schema.names) for _, batch in layers]
-    # Columns that come from the same layers are put together at once.
-    groups: dict[tuple[int, ...], list[pa.Field]] = defaultdict(list)
-    for field in schema:
-        groups[tuple(number for number, held in enumerate(names) if field.name in held)].append(field)
-    arrays: dict[str, pa.Array] = {}
-    for numbers, fields in groups.items():
-        batch = _stacked(pa.schema(fields), rows, [layers[number] for number in numbers])
-        arrays.update(zip(batch.schema.names, batch.columns, strict=True))
-    return pa.RecordBatch.from_arrays([arrays[name] for name in schema.names], schema=schema)
+    sources: dict[str, list[tuple[int, pa.Array]]] = defaultdict(list)
+    for number, (_, batch) in enumerate(layers):
+        for name, values in zip(batch.schema.names, batch.columns, strict=True):
+            sources[name].append((number, values))
+    orders: dict[tuple[int, ...], pa.Array] = {}
+    arrays = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        numbers = tuple(number for number, _ in sources[name])
+        stack = [converted(values, kind) for _, values in sources[name]] or [pa.nulls(rows, kind)]
+        if len(stack[-1]) == rows:
+            arrays.append(stack[-1])
+            continue
+        if numbers not in orders:
+            orders[numbers] = _order(rows, [layers[number][0] for number in numbers])
+        arrays.append(pa.concat_arrays(stack).take(orders[numbers]))
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
-def _stacked(schema: pa.Schema, rows: int, layers: Sequence[Layer]) -> pa.RecordBatch:
-    if not layers or len(layers[-1][0]) == rows:
-        return conform(layers[-1][1] if layers else None, schema, rows)
-    sources, stacked = np.full(rows, -1), 0
-    for held, _ in layers:
-        sources[held] = np.arange(stacked, stacked + len(held))
-        stacked += len(held)
-    batches = [conform(batch, schema, len(held)) for held, batch in layers]
-    return concatenate(batches).take(arrow_integers(sources, sources >= 0))
+def _order(rows: int, layers: Sequence[IntArray]) -> pa.Array:
+    """Where each row's last value is among those of some layers, end to end. Null if it has none."""
+    order, start = np.full(rows, -1), 0
+    for held in layers:
+        order[held] = np.arange(start, start := start + len(held))
+    return arrow_integers(order, order >= 0)
 
 
 class Gathered:
@@ -126,8 +130,8 @@ class Gathered:
 
     def batch(self, with_padding: bool = True) -> pa.RecordBatch:
         """A row for each place, null for padding."""
-        layers, rows = [decode() for decode in self._layers], len(self._places)
-        if not with_padding and len(hits := np.flatnonzero(self._places >= 0)) < rows:
+        layers, rows = [layer for decode in self._layers if (layer := decode())], len(self._places)
+        if not with_padding and len(hits := (self._places >= 0).nonzero()[0]) < rows:
             layers, rows = [(hits.searchsorted(held), batch) for held, batch in layers], len(hits)
         return overlaid(self._schema, rows, layers)
 

@@ -64,24 +64,29 @@ class RecordFormat:
 
     def batch_of(self, content: ByteArray, heap: ByteArray) -> pa.RecordBatch:
         """Every column of records that lie end to end, with a heap of one column after another."""
-        records, arrays = content.view(self.dtype), []
-        for column in range(len(self.schema)):
-            size = int(records[f"length{column}"].sum()) if column in self.heap_columns else 0
-            arrays.append(self.unpack(records, column, heap[:size]))
-            heap = heap[size:]
+        records, arrays, start = content.view(self.dtype), [], 0
+        is_full = records["valid"].all()
+        for column in range(len(self._types)):
+            values, size = self._unpacked(records, column, heap[start:], is_full)
+            arrays.append(values)
+            start += size
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
     def unpack(self, records: Records, column: int, heap: ByteArray) -> pa.Array:
         """One column. `heap` has any values that it has there, end to end, and is not copied."""
-        kind, storage, valid = self._types[column], self._storage[column], records["valid"][:, column]
+        return self._unpacked(records, column, heap, False)[0]
+
+    def _unpacked(self, records: Records, column: int, heap: ByteArray, is_full: Any) -> tuple[pa.Array, int]:
+        """Also how much of the heap's start it took. `is_full` promises that there is no null."""
+        kind, storage, present = self._types[column], self._storage[column], None
         if storage is Storage.NOTHING or not len(records):
-            return pa.nulls(len(records), kind)
-        present = None if (valid := valid.copy()).all() else valid
+            return pa.nulls(len(records), kind), 0
+        if not is_full and not (valid := records["valid"][:, column].copy()).all():
+            present = valid
         if storage is Storage.FIXED:
-            return buffers.fixed_array(kind, records[f"value{column}"].copy().view(np.uint8), present)
-        require_gatherable(len(heap), columns=1)
-        offsets = np.zeros(len(records) + 1, np.int32)
-        np.cumsum(records[f"length{column}"], out=offsets[1:])
+            return buffers.fixed_array(kind, records[f"value{column}"].copy().view(np.uint8), present), 0
+        offsets = buffers.offsets_of(records[f"length{column}"])
+        require_gatherable(size := offsets.item(-1), columns=1)
         if storage is Storage.BYTES:
-            return buffers.string_array(kind, offsets, heap, present)
-        return nested.decode(kind, heap, offsets[:-1].astype(np.int64), valid)
+            return buffers.string_array(kind, offsets, heap[:size], present), size
+        return nested.decode(kind, heap[:size], offsets[:-1], records["valid"][:, column].copy()), size

@@ -7,7 +7,7 @@ digits. So old rows always fit the latest schema.
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache, reduce
 
 import numpy as np
@@ -103,9 +103,10 @@ def widen(schema: pa.Schema, has_keys: bool, wants_keys: bool, given: pa.Schema 
     return pa.schema([pa.field(KEY, pa.string())] * wants_keys + fields)
 
 
-def narrowed(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
+@lru_cache(maxsize=256)
+def narrowed(encoded: str, *names: str) -> pa.Schema:
     """Some columns of a schema."""
-    return pa.schema([schema.field(name) for name in names])
+    return pa.schema([decode(encoded).field(name) for name in names])
 
 
 def assemble(

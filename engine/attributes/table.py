@@ -114,12 +114,8 @@ class Table(ABC):
     def fetch(self, rows: IntArray, names: Sequence[str], readers: Readers = UNCOUNTED) -> Fetched: ...
 
     @abstractmethod
-    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer]:
-        """Copy the hits that are held here. The function that decodes them reads no file."""
-
-    @abstractmethod
-    def positions_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
-        """Each key's position, or -1."""
+    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer | None]:
+        """Copy the hits that are held here. The function that decodes any reads no file."""
 
 
 class MemoryTable(Table):
@@ -134,16 +130,13 @@ class MemoryTable(Table):
     def fetch(self, rows: IntArray, names: Sequence[str], readers: Readers = UNCOUNTED) -> Fetched:
         return Fetched(None, lambda at: self.batch.select(names).take(arrow_integers(rows[at])))
 
-    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer]:
+    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer | None]:
         return partial(self._layer, hits.places, first_place)
 
-    def _layer(self, places: IntArray, first_place: int) -> Layer:
+    def _layer(self, places: IntArray, first_place: int) -> Layer | None:
         rows = self.rows_at(places - first_place)
-        held = np.flatnonzero((rows >= 0) & (rows < self.rows))
-        return held, self.batch.take(arrow_integers(rows[held]))
-
-    def positions_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
-        return rows_among(self.batch.column(0), keys)
+        held = (rows.view(np.uint64) < self.rows).nonzero()[0]
+        return (held, self.batch.take(arrow_integers(rows[held]))) if len(held) else None
 
 
 class FileTable(Table):
@@ -188,12 +181,12 @@ class FileTable(Table):
             )
         return self._format.unpack(records, column, heap)
 
-    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer]:
+    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer | None]:
         if self.positions is None:
             return self._take(hits, hits.places, first_place)
         return self._take(hits, self.rows_at(hits.places - first_place), 0)
 
-    def _take(self, hits: Hits, wanted: IntArray, first: int) -> Callable[[], Layer]:
+    def _take(self, hits: Hits, wanted: IntArray, first: int) -> Callable[[], Layer | None]:
         return partial(
             _decoded, self._format, *self._excerpts.take(wanted, first, hits.offsets, hits.counters)
         )
@@ -202,6 +195,7 @@ class FileTable(Table):
         return self._excerpts.unreadable(self.rows_at(positions), 0)
 
     def positions_of(self, keys: pa.Array, hashes: IntArray) -> IntArray:
+        """Each key's position, or -1."""
         found, open_keys = np.full(len(keys), -1), np.arange(len(keys))
         # A key whose hash leads to another key's record tries the next with that hash.
         for skipped in count() if self._by_key else ():
@@ -210,9 +204,8 @@ class FileTable(Table):
             if not len(open_keys := open_keys[rows >= 0]):
                 break
             rows = rows[rows >= 0]
-            equal = fixed_bytes(pc.equal(self._keys_at(rows), keys.take(arrow_integers(open_keys)))).view(
-                bool
-            )
+            wanted = keys if len(open_keys) == len(keys) else keys.take(arrow_integers(open_keys))
+            equal = fixed_bytes(pc.equal(self._keys_at(rows), wanted)).view(bool)
             found[open_keys[equal]] = rows[equal]
             if not len(open_keys := open_keys[~equal]):
                 break
@@ -232,5 +225,5 @@ class FileTable(Table):
 
 def _decoded(
     form: RecordFormat, held: IntArray, records: NDArray[np.uint8], heap: NDArray[np.uint8]
-) -> Layer:
-    return held, form.batch_of(records, heap)
+) -> Layer | None:
+    return (held, form.batch_of(records, heap)) if len(held) else None

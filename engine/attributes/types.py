@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from engine.attributes import buffers
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_COMMONEST = {kind.id for kind in (pa.string(), pa.int64(), pa.float64(), pa.bool_())}
 # The most that DuckDB compares, and what an integer of 64 bits can need.
 DECIMAL_DIGITS, _INTEGER_DIGITS = 38, 20
 
@@ -15,6 +16,8 @@ DECIMAL_DIGITS, _INTEGER_DIGITS = 38, 20
 def stored_type(kind: pa.DataType) -> pa.DataType:
     """The type in which values are kept: one layout for each kind of value."""
     types = pa.types
+    if kind.id in _COMMONEST:
+        return kind
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
         return stored_type(kind.value_type)
     if types.is_large_string(kind) or types.is_string_view(kind):

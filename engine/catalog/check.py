@@ -145,8 +145,8 @@ def _table_problems(snapshot: Snapshot, part: StoredPart) -> Iterator[str]:
 def _key_problems(snapshot: Snapshot, part: Part, name: Path) -> Iterator[str]:
     if not snapshot.has_keys:
         return
-    from engine.attributes.schema import KEY, decode, narrowed
+    from engine.attributes.schema import KEY, narrowed
 
-    for _, ids, columns in part.scan(narrowed(decode(snapshot.definition.schema), [KEY]), part.live):
+    for _, ids, columns in part.scan(narrowed(snapshot.definition.schema, KEY), part.live):
         if columns[KEY].null_count or (snapshot.find_keys(columns[KEY]) != ids).any():
             yield f"{name} holds a key that is missing, occurs twice or does not lead to its row."

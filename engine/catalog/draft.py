@@ -147,18 +147,20 @@ class Draft:
     def update(self, places: IntArray, attributes: pa.Table) -> None:
         """Give new values to the rows at these distinct places, which stay valid until `settle`."""
         from engine.attributes.buffers import arrow_integers
-        from engine.attributes.schema import assemble, decode, narrowed
+        from engine.attributes.schema import assemble, narrowed
 
         snapshot, names = self.snapshot, attributes.column_names
         definition = widened(snapshot, attributes.schema)
-        batch = assemble(narrowed(decode(definition.schema), names), len(places), None, attributes)
+        batch = assemble(narrowed(definition.schema, *names), len(places), None, attributes)
         stored = {part.entry.number: part for part in snapshot.stored}
         pending = (
             snapshot.pending if definition is snapshot.definition else snapshot.pending.repacked(definition)
         )
         for part, held, positions in snapshot.by_part(places):
-            order = np.argsort(positions)
-            positions, values = positions[order], batch.take(arrow_integers(held[order]))
+            values = batch
+            if len(places) > 1:
+                order = np.argsort(positions)
+                positions, values = positions[order], batch.take(arrow_integers(held[order]))
             if isinstance(part, StoredPart):
                 edit = edit_of(part.entry.number, positions, values)
                 part = replace(part, edits=part.edits.extended([edit]))

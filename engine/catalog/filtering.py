@@ -6,14 +6,17 @@ rows that the catalog has edited are judged again whenever those edits differ, i
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from engine.arrays import IntArray
 from engine.catalog import masks
+from engine.catalog.edits import NO_EDITS
 from engine.catalog.masks import Mask
-from engine.catalog.part import Part, StoredPart, Verdicts
+from engine.catalog.part import KeptScan, Part, Piece, StoredPart, Verdicts
 from engine.errors import InvalidInputError
 from engine.pager.file import Reads
 
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from engine.conditions.condition import Condition
+
+# A segment keeps the columns of a recurring condition in memory, if they take no more than this.
+_MOST_KEPT_BYTES = 32 << 20
 
 
 class Match(NamedTuple):
@@ -75,7 +81,11 @@ def _kept(part: StoredPart, condition: Condition, schema: pa.Schema) -> Verdicts
 
 def _judged(part: Part, condition: Condition, schema: pa.Schema, mask: Mask | None = None) -> Verdicts:
     passed, skipped, reads = masks.empty(part.positions), None, Reads()
-    for positions, ids, batch in part.scan(schema, mask, reads, condition.uses_id):
+    if mask is None and isinstance(part, StoredPart) and not part.segment.pages.is_cached:
+        pieces = _recurring_scan(part, schema, reads, condition.uses_id)
+    else:
+        pieces = part.scan(schema, mask, reads, condition.uses_id)
+    for positions, ids, batch in pieces:
         columns = dict(zip(condition.names, batch.columns, strict=True))
         try:
             masks.insert(passed, positions[condition.passes(ids, columns)])
@@ -86,3 +96,31 @@ def _judged(part: Part, condition: Condition, schema: pa.Schema, mask: Mask | No
             skipped = np.zeros_like(passed) if skipped is None else skipped
             masks.insert(skipped, positions[~live])
     return Verdicts(passed, reads, skipped)
+
+
+def _recurring_scan(part: StoredPart, schema: pa.Schema, reads: Reads, with_ids: bool) -> Iterator[Piece]:
+    """As `Part.scan` of every row. From the second time, what the files gave is kept."""
+    from engine.attributes.columns import overlaid
+
+    key = (schema, with_ids, *(file.table.tag for file in part.tables))
+    kept = part.files.scans.get(key, KeptScan)
+    if kept.pieces is not None:
+        reads.pages += kept.pages
+    elif kept.bytes <= _MOST_KEPT_BYTES:
+        pieces = list(replace(part, edits=NO_EDITS).scan(schema, None, reads, with_ids))
+        kept.pages, kept.pieces = reads.pages, pieces
+    else:
+        size = 0
+        for piece in part.scan(schema, None, reads, with_ids):
+            size += piece.columns.get_total_buffer_size() + 2 * piece.positions.nbytes
+            yield piece
+        kept.bytes = size
+        return
+    edits = [table for name in schema.names if (table := part.edits.tables.get(name))]
+    for positions, ids, batch in kept.pieces:
+        layers = [(np.arange(len(batch)), batch)]
+        for table in edits if len(batch) else ():
+            assert table.positions is not None
+            start, stop = table.positions.searchsorted([positions[0], positions[-1] + 1])
+            layers.append((positions.searchsorted(table.positions[start:stop]), table.batch[start:stop]))
+        yield Piece(positions, ids, overlaid(schema, len(batch), layers))

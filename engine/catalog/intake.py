@@ -199,11 +199,15 @@ class Intake:
 
 def widened(snapshot: Snapshot, given: pa.Schema | None, wants_keys: bool = False) -> Definition:
     """The snapshot's definition, with any columns and types that these attributes bring."""
-    from engine.attributes.schema import decode, encode, widen
+    from engine.attributes.schema import decode, encode, narrowed, widen
     from engine.attributes.vacancy import reopened
 
     old = snapshot.definition
     has_keys, known = old.has_keys or wants_keys, decode(old.schema)
+    names = given.names if given else []
+    is_known = has_keys == old.has_keys and set(names).issubset(old.attribute_names)
+    if is_known and (not given or given.equals(narrowed(old.schema, *names), check_metadata=True)):
+        return old
     tables = (table for part in snapshot.parts for table in part.columns.tables)
     schema = widen(reopened(known, given, tables) if given else known, old.has_keys, has_keys, given)
     if schema.equals(known, check_metadata=True):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +27,12 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from engine.attributes.columns import Columns
-    from engine.attributes.table import Readers, Table
+    from engine.attributes.table import FileTable, Readers, Table
 
 OnDamage = Callable[[str], None]
 
 KEPT_CONDITIONS = 32
+_KEPT_SCANS = 4
 
 
 class Piece(NamedTuple):
@@ -50,6 +52,16 @@ class Verdicts(NamedTuple):
     """Deleted rows that were left out, because one of them caused an error."""
     edited: tuple[Table, ...] = ()
     """The edits to the condition's columns that it took into account."""
+
+
+@dataclass
+class KeptScan:
+    """Some columns as a segment's files hold them, for a condition that recurs with other values."""
+
+    bytes: float = math.inf
+    """Known once they have been read."""
+    pages: int = 0
+    pieces: list[Piece] | None = None
 
 
 class Part(ABC):
@@ -83,9 +95,9 @@ class Part(ABC):
     def ids_at(self, positions: IntArray, readers: Readers | None = None) -> IntArray:
         """With -1 for padding."""
 
-    def only_live(self, positions: IntArray) -> IntArray:
-        """Puts -1 in place of those that are deleted."""
-        return positions
+    @abstractmethod
+    def positions_of_keys(self, keys: pa.Array, hashes: IntArray) -> IntArray:
+        """Each key's position, or -1 unless it is live."""
 
     def holds(self, ids: IntArray) -> NDArray[np.bool_]:
         """Whether each id is a live row here."""
@@ -147,6 +159,7 @@ class SegmentFiles:
     def __init__(self, inode: int, segment: Segment, table: TableFile | None) -> None:
         self.segment, self.table = segment, table
         self.verdicts: RecentValues[Verdicts] = RecentValues(KEPT_CONDITIONS)
+        self.scans: RecentValues[KeptScan] = RecentValues(_KEPT_SCANS)
         # A mapped file's inode cannot be given to another, so this tells whether the path is still ours.
         self.inode = inode
 
@@ -219,8 +232,11 @@ class StoredPart(Part):
     def ids_at(self, positions: IntArray, readers: Readers | None = None) -> IntArray:
         return self.segment.ids_at(positions, None if readers is None else readers.of(self.segment.pages))
 
+    def positions_of_keys(self, keys: pa.Array, hashes: IntArray) -> IntArray:
+        return self.only_live(cast("FileTable", self.columns.tables[0]).positions_of(keys, hashes))
+
     def only_live(self, positions: IntArray) -> IntArray:
-        """It needs no mask as long as the part."""
+        """Puts -1 in place of those that are deleted. It needs no mask as long as the part."""
         if self.rows == self.entry.rows or not len(held := (positions >= 0).nonzero()[0]):
             return positions
         found = positions[held]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from itertools import chain, count
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,16 +22,25 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from engine.attributes.columns import Columns
-    from engine.attributes.table import Readers
+    from engine.attributes.table import MemoryTable, Readers
 
 REMOVED = -1
+
+
+class _Decoded(NamedTuple):
+    """The columns of the first so many batches, after these edits."""
+
+    batches: int
+    columns: list[pa.RecordBatch]
+    edits: dict[str, MemoryTable]
 
 
 class Pending(Part):
     """Batches in order of arrival. A row that is deleted stays, with the id `REMOVED`.
 
     Edits number the rows by arrival, and positions number only the live ones.
-    Adding a batch copies no earlier row. They are put together when a query first needs them.
+    Adding a batch copies no earlier row. They are put together when a query first needs them,
+    and a successor inherits what has been decoded.
     """
 
     def __init__(self, definition: Definition) -> None:
@@ -39,8 +49,9 @@ class Pending(Part):
         self.held_ids: IntArray = NO_IDS
         self._definition = definition
         self._batches: tuple[Batch, ...] = ()
-        # The columns of the first so many batches. Successors inherit it, and decode only the rest.
-        self._decoded: tuple[int, list[pa.RecordBatch]] = (0, [])
+        self._decoded = _Decoded(0, [], {})
+        self._keys: tuple[int, dict[str, int]] = (0, {})
+        """The last arrival of each key of the first so many batches."""
 
     def extended(self, batch: Batch | None) -> Pending:
         """With these rows too."""
@@ -88,6 +99,18 @@ class Pending(Part):
     def positions_of(self, ids: IntArray, reads: Reads | None = None) -> IntArray:
         return places_in(self.ids, ids)
 
+    def positions_of_keys(self, keys: pa.Array, hashes: IntArray) -> IntArray:
+        done, known = self._keys
+        if rest := [batch.column(0).to_pylist() for batch in self._read(done)]:
+            new = list(chain.from_iterable(rest))
+            known = known | dict(zip(new, count(len(self.held_ids) - len(new))))
+            self._keys = (len(self._batches), known)
+        arrivals = np.array([known.get(key, -1) for key in keys.to_pylist()], np.int64)
+        if self.rows == len(self.held_ids):
+            return arrivals
+        is_live = (arrivals >= 0) & (self.held_ids[arrivals] != REMOVED)
+        return np.where(is_live, self.arrivals.searchsorted(arrivals), -1)
+
     def ids_at(self, positions: IntArray, readers: Readers | None = None) -> IntArray:
         return self.ids[positions]
 
@@ -124,25 +147,35 @@ class Pending(Part):
 
     @cached_property
     def _batch(self) -> pa.RecordBatch:
-        import pyarrow as pa
-
         from engine.attributes.buffers import arrow_integers
         from engine.attributes.columns import overlaid
-        from engine.attributes.schema import concatenate, decode
+        from engine.attributes.schema import concatenate
+
+        decoded, edits = self._decoded, self.edits.tables
+        columns = concatenate(decoded.columns + self._read(decoded.batches))
+        if new := [
+            (each.positions, each.batch)
+            for name, each in edits.items()
+            if each is not decoded.edits.get(name)
+        ]:
+            columns = overlaid(columns.schema, len(columns), [(np.arange(len(columns)), columns), *new])
+        self._decoded = _Decoded(len(self._batches), [columns], edits)
+        return columns if self.rows == len(self.held_ids) else columns.take(arrow_integers(self.arrivals))
+
+    def _read(self, first: int) -> list[pa.RecordBatch]:
+        """The columns of the batches from this one on, as they arrived."""
+        import pyarrow as pa
+
+        from engine.attributes.schema import decode
 
         schema = decode(self._definition.schema)
-        done, decoded = self._decoded
-        rest = [
-            pa.ipc.read_record_batch(pa.py_buffer(batch.columns), schema) for batch in self._batches[done:]
+        return [
+            pa.ipc.read_record_batch(pa.py_buffer(each.columns), schema) for each in self._batches[first:]
         ]
-        columns = concatenate(decoded + rest)
-        self._decoded = (len(self._batches), [columns])
-        if edited := [table.whole for table in self.edits.tables.values()]:
-            columns = overlaid(schema, len(columns), [(np.arange(len(columns)), columns), *edited])
-        return columns if self.rows == len(self.held_ids) else columns.take(arrow_integers(self.arrivals))
 
     def _successor(self, held_ids: IntArray, rows: int) -> Pending:
         pending = Pending(self._definition)
         pending.held_ids, pending.rows, pending.positions, pending.bytes = held_ids, rows, rows, self.bytes
         pending._batches, pending._decoded, pending.edits = self._batches, self._decoded, self.edits
+        pending._keys = self._keys
         return pending

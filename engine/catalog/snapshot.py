@@ -174,10 +174,8 @@ class Snapshot:
         self._require_keys()
         if len(keys) > _FEW_KEYS and self.rows < min(_ROWS_PER_KEY * len(keys), _MOST_SCANNED_ROWS):
             return self._places(len(keys), lambda part: part.scan_for_keys(keys))
-        hashes = hash_keys(keys)
-        return self._places(
-            len(keys), lambda part: part.only_live(part.columns.tables[0].positions_of(keys, hashes))
-        )
+        hashes = hash_keys(keys) if self.stored else NO_IDS
+        return self._places(len(keys), lambda part: part.positions_of_keys(keys, hashes))
 
     def _places(self, count: int, find: Callable[[Part], IntArray]) -> IntArray:
         places = np.full(count, -1)
@@ -220,7 +218,8 @@ class Snapshot:
 
     def find_keys(self, keys: pa.Array) -> IntArray:
         """Each key's id, or -1."""
-        return self.ids_at(self.places_of_keys(keys))
+        places = self.places_of_keys(keys)
+        return self.ids_at(places) if places.max(initial=-1) >= 0 else places
 
     def ids_of(self, keys: Any) -> IntArray:
         """The ids of these keys, all of which must exist."""
@@ -281,7 +280,7 @@ class Snapshot:
         """The ids and some columns of the selected rows, or of all, in bounded pieces. No vector is read."""
         from engine.attributes.schema import narrowed
 
-        schema = narrowed(self._schema, names)
+        schema = narrowed(self.definition.schema, *names)
         for part, mask in zip(self.parts, (selection or self._everything).masks, strict=True):
             yield from part.scan(schema, mask, reads)
 
@@ -336,5 +335,5 @@ class Snapshot:
         condition = compile_condition(where, self.definition.schema, values)
         if not self.rows:
             condition.passes(NO_IDS, {})  # for its errors
-        schema = narrowed(self._schema, condition.names)
+        schema = narrowed(self.definition.schema, *condition.names)
         return Selection([filtering.passing(part, condition, schema) for part in self.parts])

@@ -110,14 +110,14 @@ class FileMaker:
 
     def write_patch(self, part: StoredPart, definition: Definition, edited: Collection[str]) -> StoredPart:
         """The part with the edits to these columns in a file."""
-        from engine.attributes.schema import decode, narrowed
+        from engine.attributes.schema import narrowed
         from engine.attributes.writer import write_table
 
         number, space = self._workspace()
         path, settings = space / numbered(number, "patch"), definition.settings
         chosen, positions, kept = merging.plan_patch(part, edited)
         names = tuple(name for name in definition.attribute_names if name in chosen)
-        schema = narrowed(decode(definition.schema), names)
+        schema = narrowed(definition.schema, *names)
         step = part.columns.rows_at_once(names)
         pieces = masks.in_pieces(None, part.positions, step) if positions is None else [positions]
         batches = (batch for piece in pieces for _, batch in part.columns.read(schema, piece))
