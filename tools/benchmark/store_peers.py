@@ -6,6 +6,7 @@ A row has a key, a float32 vector and the attributes of `columns_of`. A call tha
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -50,6 +51,9 @@ class Store:
 
     search_groups: Callable[[np.ndarray, int], list[str]] | None = None
     search_frame: Callable[[np.ndarray, int], Any] | None = None
+    fill: Callable[[str, list[str], np.ndarray], None] | None = None
+    """Adds an attribute, with a value for each key."""
+    backup: Callable[[Path], None] | None = None
 
     def __init__(self, folder: Path, dimensions: int) -> None:
         self.folder = folder
@@ -62,6 +66,15 @@ class Store:
         raise NotImplementedError
 
     def set_stars(self, key: str, stars: int) -> None:
+        raise NotImplementedError
+
+    def set_each(self, keys: list[str], stars: list[int]) -> None:
+        raise NotImplementedError
+
+    def set_source(self, source: str, stars: int) -> None:
+        raise NotImplementedError
+
+    def attribute(self, key: str, name: str) -> Any:
         raise NotImplementedError
 
     def search(self, query: np.ndarray, k: int, source: str, least_stars: int) -> list[str]:
@@ -99,6 +112,21 @@ class Nearpage(Store):
 
     def set_stars(self, key: str, stars: int) -> None:
         self.handle.update(keys=[key], attributes={"stars": [stars]})
+
+    def set_each(self, keys: list[str], stars: list[int]) -> None:
+        self.handle.update(keys=keys, attributes={"stars": stars})
+
+    def set_source(self, source: str, stars: int) -> None:
+        self.handle.update(where="source = $source", params={"source": source}, attributes={"stars": stars})
+
+    def fill(self, name: str, keys: list[str], values: np.ndarray) -> None:
+        self.handle.update(keys=keys, attributes={name: values})
+
+    def attribute(self, key: str, name: str) -> Any:
+        return self.handle.attributes(self.handle.ids_of([key]))[name][0].as_py()
+
+    def backup(self, folder: Path) -> None:
+        self.handle.backup(folder)
 
     def search(self, query: np.ndarray, k: int, source: str, least_stars: int) -> list[str]:
         params = {"source": source, "stars": least_stars}
@@ -156,6 +184,24 @@ class SqliteVec(Store):
 
     def set_stars(self, key: str, stars: int) -> None:
         self.handle.execute("update rows set stars = ? where key = ?", (stars, key))
+
+    def set_each(self, keys: list[str], stars: list[int]) -> None:
+        with self.handle:
+            self.handle.executemany("update rows set stars = ? where key = ?", zip(stars, keys, strict=True))
+
+    def set_source(self, source: str, stars: int) -> None:
+        self.handle.execute("update rows set stars = ? where source = ?", (stars, source))
+
+    def attribute(self, key: str, name: str) -> Any:
+        return self._keys(f"select {name} from rows where key = ?", key)[0]
+
+    def backup(self, folder: Path) -> None:
+        folder.mkdir()
+        with (
+            closing(open_sqlite(folder / "rows.db")) as copy,
+            copy.backup("main", self.handle, "main") as job,
+        ):
+            job.step()
 
     def search(self, query: np.ndarray, k: int, source: str, least_stars: int) -> list[str]:
         sql = "select key, text from rows where vector match ? and k = ? and source = ? and stars >= ?"
@@ -220,6 +266,21 @@ class LanceDB(Store):
         self.handle.update(f"key = '{key}'", {"stars": stars})
         self._note_write()
 
+    def set_each(self, keys: list[str], stars: list[int]) -> None:
+        values = pa.table({"key": keys, "stars": stars})
+        self.handle.merge_insert("key").when_matched_update_all().execute(values)
+        self._note_write()
+
+    def set_source(self, source: str, stars: int) -> None:
+        self.handle.update(f"source = '{source}'", {"stars": stars})
+        self._note_write()
+
+    def fill(self, name: str, keys: list[str], values: np.ndarray) -> None:
+        self.handle.merge(pa.table({"key": keys, name: values}), "key")
+
+    def attribute(self, key: str, name: str) -> Any:
+        return self.handle.search().where(f"key = '{key}'").select([name]).to_arrow()[name][0].as_py()
+
     def search(self, query: np.ndarray, k: int, source: str, least_stars: int) -> list[str]:
         return _keys(
             self._nearest(query, k).where(f"source = '{source}' and stars >= {least_stars}").to_arrow()
@@ -272,6 +333,21 @@ class Chroma(Store):
 
     def set_stars(self, key: str, stars: int) -> None:
         self.handle.update([key], metadatas=[{"stars": stars}])
+
+    def set_each(self, keys: list[str], stars: list[int]) -> None:
+        self.fill("stars", keys, np.array(stars))
+
+    def set_source(self, source: str, stars: int) -> None:
+        keys = self.handle.get(where={"source": source}, include=[])["ids"]
+        self.set_each(keys, [stars] * len(keys))
+
+    def fill(self, name: str, keys: list[str], values: np.ndarray) -> None:
+        for start in range(0, len(keys), _FILLED_AT_ONCE):
+            at = slice(start, start + _FILLED_AT_ONCE)
+            self.handle.update(keys[at], metadatas=[{name: value} for value in values[at].tolist()])
+
+    def attribute(self, key: str, name: str) -> Any:
+        return self.handle.get([key], include=["metadatas"])["metadatas"][0][name]
 
     def search(self, query: np.ndarray, k: int, source: str, least_stars: int) -> list[str]:
         return list(

@@ -16,6 +16,7 @@ from tools.benchmark.sections import (
     queries,
     starting,
     trees,
+    upkeep,
     warm,
     wide,
 )
@@ -38,6 +39,7 @@ SECTIONS: dict[str, Callable[[Run], None]] = {
     "filters": queries.filters,
     "changes": changes.changes,
     "application": application.application,
+    "upkeep": upkeep.upkeep,
     "formats": files.formats,
     "jobs": clustering.whole_jobs,
     "estimators": jobs.estimators,
