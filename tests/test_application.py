@@ -96,6 +96,10 @@ def test_an_empty_index_answers_everything(tmp_path):
         assert index.search([0, 0], group_by="document", **condition).counts == [0]
         assert (index.count(**condition), len(index.select(**condition))) == (0, 0)
         assert "a" not in index and 0 not in index and not list(index.join(1, **condition))
+        with pytest.raises(InvalidInputError, match="No row has the key 'a'"):
+            index.search_like(keys=["a"])
+        index.add([[1, 2]], keys=["a"], attributes=({"source": each} for each in "a"))
+        assert index.count(**condition) == 1
 
 
 @pytest.mark.parametrize("count", [1, 200])
@@ -137,6 +141,8 @@ def test_params_go_wherever_where_does(store):
         ("source = $s", {"s": 5}, "text is compared with a value of type INTEGER"),
         ("source in $s", {"s": [5]}, "text is compared with a value of type INTEGER"),
         ("year = $y", {"y": object()}, "type object"),
+        ("year in ($y)", {"y": [1990]}, "with no brackets"),
+        ("source = $s", {"s": ["web"]}, "a list is compared with one value"),
         ("year = $y", [1990], "must be a dict"),
         (None, {"y": 1}, "Pass where too"),
     ],

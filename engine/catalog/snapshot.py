@@ -171,7 +171,8 @@ class Snapshot:
         """Each key's place, or -1."""
         from engine.attributes.table import hash_keys
 
-        self._require_keys()
+        if self.rows:  # Keys may come with its first rows.
+            self._require_keys()
         if len(keys) > _FEW_KEYS and self.rows < min(_ROWS_PER_KEY * len(keys), _MOST_SCANNED_ROWS):
             return self._places(len(keys), lambda part: part.scan_for_keys(keys))
         hashes = hash_keys(keys) if self.stored else NO_IDS

@@ -142,8 +142,7 @@ class Store:
                 return draft.delete_selected(draft.snapshot.select(where, None, params))
             if keys is None:
                 return draft.delete(as_ids(ids))
-            keys = as_keys(keys)
-            return draft.delete(draft.snapshot.find_keys(keys)) if draft.snapshot.rows else 0
+            return draft.delete(draft.snapshot.find_keys(as_keys(keys)))
 
     def update(self, ids: Any, keys: Any, where: str | None, params: Any, attributes: Any) -> int:
         """Change attributes of rows named by one of id, key or condition, and return how many rows."""

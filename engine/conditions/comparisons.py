@@ -25,6 +25,10 @@ _FLOAT_DIGITS = 15
 
 def compare(scope: Scope, operator: str, left: Term, right: Term) -> Term:
     """`operator` is =, <, <=, >, >= or IS NOT DISTINCT FROM."""
+    for given, other in ((left, right), (right, left)):
+        is_list = given.is_bound and given.literal and given.literal.type == "LIST"
+        if is_list and not other.literal and scope.type_of(other)[-1] != "]":
+            raise ConditionError("a list is compared with one value. Write `name in $list`, with no brackets")
     if operator in _MIRRORED and (left.order is not None or right.order is not None):
         left, right = _ranks(scope, left, right)
     if operator not in _MIRRORED:

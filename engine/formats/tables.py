@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -83,8 +84,8 @@ class GivenAttributes:
 
     def __init__(self, given: Any) -> None:
         self.gaps: dict[str, Array] = {}
-        if isinstance(given, list | tuple):
-            given = self._as_columns(given)
+        if isinstance(given, list | tuple | GeneratorType):
+            given = self._as_columns(list(given))
         is_table = isinstance(given, Mapping) or hasattr(given, "columns") or hasattr(given, "schema")
         if not is_table and not (isinstance(given, np.ndarray) and given.dtype.names):
             raise InvalidInputError(

@@ -29,6 +29,8 @@ LIBRARIES = {
     "sklearn": "scikit-learn",
     "faiss": "faiss-cpu",
     "pykdtree": "pykdtree",
+    "napf": "napf",
+    "chromadb": "chromadb",
     "lancedb": "lancedb",
     "sqlite_vec": "sqlite-vec",
 }

@@ -139,6 +139,17 @@ def scipy_peer(run: Run, work: Workload, threads: int) -> Peer:
     )
 
 
+def napf_peer(run: Run, work: Workload, threads: int) -> Peer:
+    """nanoflann. Like SciPy's tree, it starts its threads anew in every call."""
+    norm = int(_MINKOWSKI.get(work.metric, 2))
+    search = run.once((work.key, "napf"), lambda: optional("napf").KDT(points_of(run, work), norm)).knn_search
+    return Peer(
+        "napf",
+        THREAD_BATCH,
+        lambda queries, k: search(queries, k, threads if len(queries) >= THREAD_BATCH else 1),
+    )
+
+
 def sklearn_peer(run: Run, work: Workload, threads: int, algorithm: str = "auto") -> Peer:
     points = points_of(run, work)
     metric = work.metric if work.metric in _MINKOWSKI else "euclidean"
@@ -182,6 +193,8 @@ def all_peers(run: Run, work: Workload, threads: int) -> Iterator[Peer]:
     if is_narrow and work.metric not in _MINKOWSKI and (pykdtree := optional("pykdtree.kdtree")):
         tree = run.once((work.key, "pykdtree"), lambda: pykdtree.KDTree(points))
         yield Peer("pykdtree", THREAD_BATCH, tree.query)
+    if is_narrow and work.metric != "chebyshev" and optional("napf"):
+        yield napf_peer(run, work, threads)
 
 
 def contender(peer: Peer, work: Workload, ask: Query, argument: Any) -> Contender:
