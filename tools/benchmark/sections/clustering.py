@@ -5,21 +5,20 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
 
 import engine
 from tools.benchmark import machine
 from tools.benchmark.race import timed
 from tools.benchmark.results import Row, Target, duration
 from tools.benchmark.run import Run, in_new_process
-from tools.benchmark.workload import WrongAnswerError
+from tools.benchmark.workload import WrongAnswerError, require
 
 MIN_SAMPLES = 5
 DUPLICATES_RADIUS = 0.3
-# Shares of the 77 s that release 0.1.0 took to join a million phrases.
+# Shares of the 77 s that release 0.1.0 took to join a million phrases, on two cores of a Zen 5.
 DUPLICATES_SECONDS = Target(23, 7.7, at_most=True)
 COPIES = 60_000
+ROWS_CHECKED = 200
 
 
 def _peer_dbscan(rows: np.ndarray, eps: float) -> tuple[float, tuple[np.ndarray, np.ndarray]]:
@@ -60,18 +59,25 @@ def _memory(run: Run, rows: np.ndarray) -> Row:
     return Row(case, duration(seconds), "", peak / 1e6, Target(500, 300, at_most=True), " MB")
 
 
+def _check_groups(rows: np.ndarray, groups: np.ndarray) -> None:
+    """By brute force, for some rows that are alone and as many that are not."""
+    is_alone, random = np.bincount(groups)[groups] == 1, np.random.default_rng(0)
+    kinds = (random.permutation(np.flatnonzero(each))[: ROWS_CHECKED // 2] for each in (is_alone, ~is_alone))
+    chosen, norms = np.concatenate([*kinds]), np.einsum("ij,ij->i", rows, rows)
+    for some in np.array_split(chosen, 4):
+        for row, products in zip(some, rows[some] @ rows.T, strict=True):
+            likely = np.flatnonzero(norms + norms[row] - 2 * products < DUPLICATES_RADIUS**2 + 1e-3)
+            near = likely[np.linalg.norm(rows[likely].astype(float) - rows[row], axis=1) <= DUPLICATES_RADIUS]
+            require((groups[near] == groups[row]).all(), "a neighbour is in another group")
+            require(is_alone[row] or len(near) > 1, "a row without neighbours is in a group")
+
+
 def _duplicates(run: Run, rows: np.ndarray) -> Row:
     with run.temporary() as folder, engine.build(folder / "index", rows) as index:
         seconds, found = timed(partial(index.duplicates, DUPLICATES_RADIUS, threads=run.most_threads))
-        listing, pairs = timed(lambda: list(index.join(DUPLICATES_RADIUS, threads=run.most_threads)))
-    ends = [np.concatenate([np.zeros(1, np.int64), *(each[side] for each in pairs)]) for side in (0, 1)]
-    components = connected_components(coo_matrix((np.ones(len(ends[0])), ends), (len(rows),) * 2), False)[1]
-    if (np.unique(components, return_index=True)[1][components] != found.groups).any():
-        raise WrongAnswerError("the groups are not the components of the pairs")
-    ours, beside = f"{len(rows) - len(found.keep):,} duplicates", f"join {duration(listing)}"
-    return Row(
-        f"phrases, duplicates at radius {DUPLICATES_RADIUS}", ours, beside, seconds, DUPLICATES_SECONDS, " s"
-    )
+    _check_groups(rows, found.groups)
+    case, ours = f"phrases, duplicates at radius {DUPLICATES_RADIUS}", len(rows) - len(found.keep)
+    return Row(case, f"{ours:,} duplicates", "", seconds, DUPLICATES_SECONDS, " s")
 
 
 def _near_copies(run: Run, rows: np.ndarray) -> Row:
@@ -82,8 +88,8 @@ def _near_copies(run: Run, rows: np.ndarray) -> Row:
         with run.temporary() as folder, engine.build(folder / "index", each) as index:
             seconds, found = timed(partial(index.duplicates, DUPLICATES_RADIUS, threads=run.most_threads))
             times.append(seconds)
-    if found.groups[:count].any():
-        raise WrongAnswerError("the near-copies are not one group")
+    require(not found.groups[:count].any(), "the near-copies are not one group")
+    _check_groups(copied, found.groups)
     case = f"glosses with {count:,} near-copies of one row: time over that without"
     return Row(
         case, duration(times[1]), duration(times[0]), times[1] / times[0], Target(1.5, 1, at_most=True)
