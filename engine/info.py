@@ -72,7 +72,7 @@ def describe(snapshot: Snapshot) -> Info:
         bytes=snapshot.bytes,
         sketches=settings.sketches,
         sketch=SKETCHES[shape.sketch if shape else 0],
-        sketch_bytes=shape.run_bytes / shape.run_rows + shape.fine_bytes if shape and shape.sketch else 0.0,
+        sketch_bytes=shape.run_bytes / shape.run_rows if shape and shape.sketch else 0.0,
         segments=len(snapshot.stored),
         pending_rows=snapshot.pending_rows,
         deleted_rows=snapshot.deleted_rows,
@@ -127,13 +127,16 @@ class Explanation:
 
 
 def _regions(segment: Segment) -> dict[str, range]:
+    """The first plane counts as a sketch, the others as fine sketches, and centres and origins as nodes."""
     at = segment.regions
+    planes = segment.view.array("planes")["offset"] // segment.header.block_size
+    later = int(planes[1]) if len(planes) > 1 else at.leaves
     return {
-        "nodes": range(at.nodes, at.checksums),
-        "sketches": range(at.model, at.fine),
-        "fine sketches": range(at.fine, at.leaves),
-        "leaves": range(at.leaves, at.ids),
-        "ids": range(at.ids, at.lookup),
+        "nodes": range(at.centres, at.checksums),
+        "sketches": range(at.model, later),
+        "fine sketches": range(later, at.leaves),
+        "leaves": at.pages("leaves"),
+        "ids": at.pages("ids"),
     }
 
 

@@ -228,18 +228,10 @@ def page_use(index: Index) -> dict[str, tuple[int, float]]:
         used = {
             "nodes": nodes.nbytes * np.mean(entries_of(nodes)[..., LINK] != UNUSED),
             "sketches": part.rows * shape.run_bytes / shape.run_rows,
-            "fine sketches": part.rows * shape.fine_bytes,
             "leaves": part.rows * shape.row_bytes,
             "ids": part.rows * 8,
         }
-        at = part.segment.regions
-        pages = {
-            "nodes": at.checksums - at.nodes,
-            "sketches": at.fine - at.sketches,
-            "fine sketches": at.leaves - at.fine,
-            "leaves": at.ids - at.leaves,
-            "ids": at.lookup - at.ids,
-        }
+        pages = {kind: len(part.segment.regions.pages(kind)) for kind in used}
         for kind in filter(pages.__getitem__, pages):
             totals[kind] = totals.get(kind, 0) + np.array([pages[kind], used[kind]])
     block_size = index.snapshot.settings.block_size

@@ -165,6 +165,5 @@ def level_rows(level):
 
 
 def level_of(index):
-    """The deepest kind of sketch that the largest segment has."""
-    shape = index.snapshot.parts[0].segment.header.shape
-    return "fine" if shape.fine_bytes else index.info.sketch
+    """The largest segment's kind of sketch. Planes are "fine" if some are coded from an origin."""
+    return "fine" if index.snapshot.parts[0].segment.header.origins else index.info.sketch

@@ -253,7 +253,7 @@ def test_rows_beyond_byte_two_to_the_32(build, monkeypatch, rng, columns):
 
     def with_hole(header):
         regions, hole = regions_of(header), 2**32 // header.block_size
-        for name in ("model", "sketches", "fine", "leaves", "ids", "lookup", "nodes", "checksums", "runs"):
+        for name in (*layout.REGIONS, "runs"):
             setattr(regions, name, getattr(regions, name) + hole)
         regions.end = regions.checksums + -(-4 * regions.checksums // header.block_size)
         return regions

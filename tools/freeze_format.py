@@ -40,6 +40,7 @@ class Recipe:
     has_gaps_in_ids: bool = False
     is_changed: bool = False
     is_noise: bool = False
+    is_wild: bool = False
 
 
 # Metrics and stored types are kept as numbers, so each of them occurs.
@@ -63,6 +64,7 @@ RECIPES = {
     "principal-lifted": Recipe("inner_product", "vptree", "float16", (400, 24)),
     "principal-fine": Recipe("cosine", "ctree", "float32", (300, 120), {"block_size": 4096}, has_keys=True),
     "principal-unrotated": Recipe("euclidean", "ctree", "int8", (200, 130), is_noise=True),
+    "principal-wild": Recipe("euclidean", "ctree", "float32", (1500, 24), is_wild=True),
     "bits": Recipe("hamming", "vptree", "uint8", (600, 10), has_gaps_in_ids=True),
     "bits-counted": Recipe("jaccard", "ctree", "uint8", (300, 12)),
     "powers": Recipe("minkowski", "vptree", "float32", (200, 4), {"metric_params": {"p": 3.0}}),
@@ -84,6 +86,9 @@ def _vectors(recipe: Recipe, random: np.random.Generator) -> np.ndarray:
     if recipe.is_noise:
         values = random.normal(size=recipe.shape)
     values[5::150] *= 20
+    if recipe.is_wild:  # two far clusters, and a fill value
+        values[::2] += 1e4
+        values[7, 0] = 1e36
     if columns <= 3:
         values[::3] = values[:1]
     if np.dtype(recipe.dtype).kind != "f":

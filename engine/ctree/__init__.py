@@ -4,6 +4,7 @@ from typing import Any
 
 from engine.ctree.bounds import bound_lines, clear, lower_bounds, stretch
 from engine.ctree.medoids import rank
+from engine.ctree.subclusters import round_runs
 
 __all__ = [
     "CLUSTERING",
@@ -13,6 +14,7 @@ __all__ = [
     "clusterer",
     "lower_bounds",
     "rank",
+    "round_runs",
     "stretch",
 ]
 

@@ -6,14 +6,22 @@ a query's side: a float32 offset, a float32 slope, then its words. Row r survive
     the bits that differ <= offset + slope × count[r]
 """
 
+from numba import types
+
 from engine.kernels.compiler import F32, F64, I32, I64, Emitter, Value, instruction, kernel, same_type
 from engine.kernels.lanes import LANES, WideLanes, bits_of, broadcast, load_wide, splat_wide, total, vector
 from engine.kernels.spans import Doubles, Ints, address_of, prefetch_at
-from engine.kernels.tiles import TILE_ROWS, WORDS_AHEAD, FourMasks, four_masks
 
+TILE_ROWS = 64
 OFFSET, SLOPE, FIRST_WORD = range(3)
+WORDS_AHEAD = 1536
+"""How far to prefetch. The CPU's own prefetcher stops at the end of each page of memory."""
 
 _GROUPS, _WORDS = TILE_ROWS // LANES, vector(I32)
+
+
+class FourMasks(tuple[int, int, int, int]):
+    numba_type = types.UniTuple(types.int64, 4)
 
 
 def _differing(emit: Emitter, a: Value, b: Value) -> Value:
@@ -88,4 +96,6 @@ def bit_survivors_of_one(emit: Emitter, tile: Ints, probes: Ints, start: int) ->
 @instruction(FourMasks)
 def bit_survivors_of_four(emit: Emitter, tile: Ints, probes: Ints, a: int, b: int, c: int, d: int) -> Value:
     """The same for four probes, which share each load of the tile."""
-    return four_masks(emit, _survivors(emit, tile, probes, [a, b, c, d]))
+    return emit.context.make_tuple(
+        emit.builder, FourMasks.numba_type, _survivors(emit, tile, probes, [a, b, c, d])
+    )

@@ -87,7 +87,7 @@ class Emitter:
         return address
 
     @contextmanager
-    def loop(self, start: Value, end: Value, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value, end: Value, step: int = 1, is_unrolled: bool = True) -> Iterator[Value]:
         """Repeat what is emitted inside, with each index in range(start, end, step)."""
         before = self.block
         test, body, after = (self.append_basic_block(name) for name in ("test", "body", "after"))
@@ -99,7 +99,14 @@ class Emitter:
         yield index
         index.add_incoming(start, before)
         index.add_incoming(self.add(index, start.type(step), flags=["nsw"]), self.block)
-        self.branch(test)
+        back = self.branch(test)
+        if not is_unrolled:
+            # A loop's metadata names itself first.
+            hints = self.module.add_metadata(
+                [self.module.add_metadata(["llvm.loop.unroll.disable"]), self.block.name]
+            )
+            hints.operands = hints, hints.operands[0]
+            back.set_metadata("llvm.loop", hints)
         self.position_at_end(after)
 
     def copy_bytes(self, source: Value, destination: Value, size: Value) -> None:

@@ -24,7 +24,7 @@ from engine.kernels.compiler import (
     instruction,
     same_type,
 )
-from engine.kernels.spans import Bytes, Doubles, Floats, Longs, Span, address_of, define_operator
+from engine.kernels.spans import Bytes, Doubles, Floats, Ints, Longs, Span, address_of, define_operator
 
 LANES = 16
 ALL_LANES = (1 << LANES) - 1
@@ -94,6 +94,19 @@ def broadcast(emit: Emitter, scalar: Value, count: int = LANES) -> Value:
     return shuffle(emit, first, [0] * count)
 
 
+def joined(emit: Emitter, parts: list[Value]) -> Value:
+    """One vector from a power of two of them."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(emit, a, range(2 * a.type.count), b) for a, b in pairs]
+    return parts[0]
+
+
+def words_at(emit: Emitter, span: Value, index: Value, count: int = LANES) -> Value:
+    """From a span of `Ints`."""
+    return emit.load(address_of(emit, Ints.numba_type, span, index, I64(count), vector(I32, count)), align=1)
+
+
 def bits_of(emit: Emitter, flags: Value) -> Value:
     """A bit per lane, as an int64."""
     return emit.zext(emit.bitcast(flags, I16), I64)
@@ -128,6 +141,12 @@ def _fold(emit: Emitter, lanes: Value, combine: Any) -> Value:
 
 def _as_double(emit: Emitter, scalar: Value) -> Value:
     return scalar if scalar.type == F64 else emit.fpext(scalar, F64)
+
+
+@instruction(bool)
+def has_many_registers(emit: Emitter) -> Value:
+    """Whether they hold four `WideLanes` with room to spare."""
+    return ir.IntType(1)(emit.has("avx512f"))
 
 
 @instruction(Lanes)

@@ -82,6 +82,13 @@ def prefetch_bytes(file: PageFile, offset: int, size: int) -> None:
     prefetch(file.mapped, offset + size - 1)
 
 
+@inline
+def prefetch_lines(file: PageFile, offset: int, size: int) -> None:
+    """The same for whole lines of the CPU's cache."""
+    for line in range(offset, offset + size, CACHE_LINE):
+        prefetch(file.mapped, line)
+
+
 @kernel
 def read_in_bulk(file: PageFile, first: int, last: int, region_start: int, region_end: int) -> None:
     """Read the untouched huge pages that hold these pages of a region, if the call reads much of it.

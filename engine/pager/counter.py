@@ -5,7 +5,7 @@ import numpy as np
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.outside import set_atomically
 from engine.kernels.scalars import count_ones, low_ones
-from engine.kernels.spans import Ints, Longs
+from engine.kernels.spans import Ints, Longs, subspan
 from engine.kernels.structs import Struct
 
 # The first columns of a query's counters. The search adds its own after them.
@@ -94,6 +94,22 @@ def pages_missing(bitmap: Longs, first: int, last: int) -> int:
     for word in range(first >> 6, (last >> 6) + 1):
         missing += count_ones(bits_in_word(word, first, last) & ~bitmap[word])
     return missing
+
+
+@kernel
+def count_again(tally: Tally, shared: Tally, column: int, is_first: bool) -> None:
+    """Count for one of several queries the pages that were read for them all. The first gets the misses."""
+    for index in range(shared.used):
+        count_word(tally, column, shared.used_words[index], shared.words[shared.used_words[index]])
+    tally.counters[CACHE_MISSES] += shared.counters[CACHE_MISSES] * is_first
+
+
+@kernel
+def empty_tally(tally: Tally) -> None:
+    """One that has counters of its own."""
+    close_tally(tally, subspan(tally.words, 0, 0))
+    for column in range(IO_COUNTERS):
+        tally.counters[column] = 0
 
 
 @kernel

@@ -141,7 +141,7 @@ class Plan:
             if pool.are_kept:
                 pool.idle.append(search)
             return
-        raise_signalled(search.scanner.refiner.measurer.watch)
+        raise_signalled(search.scanner.cascade.measurer.watch)
         raise StoppedError
 
     def add_reads(self, counters: np.ndarray, disk_accesses: int = 0) -> None:

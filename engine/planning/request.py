@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,15 @@ from engine.errors import InvalidInputError
 from engine.metrics import BY_NAME
 from engine.search.finding.strategies import STRATEGIES
 from engine.search.task import NEAREST, NO_PAGE_LIMIT
+
+
+class Effort(NamedTuple):
+    """How far an approximate search goes, in segments that have planes."""
+
+    rows: float
+    """Allowed rows of the nearest runs."""
+    boldness: float
+    """See `engine/sketch/plane_bounds.py`."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Request:
     most_hits: int = 0
     """If not 0, fewer than k: all that the budget leaves room to describe."""
     after: tuple[float, int] = (-math.inf, -1)
+    effort: Effort | None = None
     groups: int = 0
     """Under `group_by`: how many groups the allowed rows are in, up to k."""
     leaves_out: bool = False

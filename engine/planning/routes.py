@@ -25,8 +25,11 @@ _NODE, _SHARED_NODE, _BYTE, _SHARED_BYTE = 250, 60, 1 / 8, 1 / 100
 _SURVIVOR, _SURVIVOR_PER_COLUMN = 100, 1
 # Screening: for each query; for each query and row; and to copy a row, once for the batch.
 _SCREENING, _DISTANCES_PER_SCREENED_HIT = 300, 4 / 3
-_COMPARISON, _COMPARISON_PER_DIMENSION = 6 / 45, 1 / 45
+_COMPARISON, _COMPARISON_PER_DIMENSION = 6 / 45, 1 / 90
 _COPY, _COPY_PER_DIMENSION = 40, 1
+
+# Packing a row takes as long as scanning it for this many queries.
+_SCANS_PER_PACKING = 100
 
 # The screen compares this many queries at a time.
 _LEAST_SCREENED = 4
@@ -51,6 +54,25 @@ def _tree_costs(segment: Segment, rows: int) -> tuple[float, float]:
     either = _SEEDING + _ROTATION_PER_WEIGHT * shape.rotated_axes * shape.dimensions
     either += math.sqrt(rows) * (_SURVIVOR + _SURVIVOR_PER_COLUMN * shape.columns)
     return either + _NODE * nodes + _BYTE * swept, either + _SHARED_NODE * nodes + _SHARED_BYTE * swept
+
+
+def screening_cost(segment: Segment) -> float:
+    """Of a row for one query of a batch, in distances. 0 if the segment cannot be screened."""
+    shape = segment.header.shape
+    if shape.sketch == NO_SKETCH or shape.is_one_sided:
+        return 0.0
+    return (_COMPARISON + _COMPARISON_PER_DIMENSION * shape.dimensions) / (
+        _DISTANCE + _DISTANCE_PER_COLUMN * shape.columns
+    )
+
+
+def least_packed(segment: Segment, rows: int) -> int:
+    """How many queries repay packing the planes of so many allowed rows. 0 if none do."""
+    return (
+        0
+        if 3 * rows > segment.rows
+        else math.ceil(_SCANS_PER_PACKING * rows / segment.rows) + _LEAST_SCREENED
+    )
 
 
 def routes_for(segment: Segment, rows: int, k: int, may_screen: bool) -> tuple[int, int]:

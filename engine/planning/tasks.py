@@ -10,8 +10,9 @@ import numpy as np
 
 from engine.pager.counter import bitmap_words, pages_in
 from engine.pager.geometry import blocks_for
+from engine.planning.planes import plan_planes
 from engine.planning.request import Request
-from engine.planning.routes import NEVER, is_descended, routes_for
+from engine.planning.routes import NEVER, is_descended, routes_for, screening_cost
 from engine.search.admission import Filter
 from engine.search.allowance import PAGES_PER_HIT
 from engine.search.finding.strategies import AUTO, BEST_FIRST, LIKELIEST_FIRST, MDS
@@ -20,7 +21,6 @@ from engine.search.task import ANY, BY_TREE, MEASURED, NEAREST, NO_PAGE_LIMIT, S
 from engine.segment import Segment
 from engine.segment.layout import NO_ROOT
 from engine.settings import PLACES_PER_PART
-from engine.sketch.model import GRID, PRINCIPAL
 
 # A limit that no index reaches, and that still counts as one.
 _AMPLE_PAGES = 1 << 50
@@ -41,14 +41,13 @@ class Searched(NamedTuple):
 class Step:
     """A segment's task, and the one that takes its place in a batch of `least_screened` or more."""
 
-    def __init__(self, segment: Segment, task: Task, least_screened: int, keeps_upper_bounds: bool) -> None:
+    def __init__(self, segment: Segment, task: Task, least_screened: int) -> None:
         self.segment, self.task, self.least_screened = segment, task, least_screened
-        self._keeps_upper_bounds = keeps_upper_bounds
 
     @functools.cached_property
     def screened(self) -> Task:
         task = Task.from_buffer_copy(self.task)
-        task.route, task.keeps_upper_bounds = SCREENED, self._keeps_upper_bounds
+        task.route = SCREENED
         return task
 
 
@@ -113,9 +112,9 @@ def steps_for(
     may_share = request.strategy == AUTO and not request.has_budget
     is_plain = request.goal == NEAREST and not request.has_budget and request.takes_any_row
     steps: list[Step] = []
-    spent = shared_words = 0
+    spent, shared_words, most_rows = 0, 0, max((part.rows for part in parts), default=0)
     for number, ((segment, mask, rows, groups, stretches), limit) in enumerate(ordered):
-        route, least_screened, sketch = BY_TREE, NEVER, segment.header.shape.sketch
+        route, least_screened = BY_TREE, NEVER
         # Listed rows are read in file order, which is only right if the budget covers them all.
         if segment.header.root == NO_ROOT or (mask is not None and rows < (limit - spent) // PAGES_PER_HIT):
             # A screen compares every pair, however soon a query has enough.
@@ -127,6 +126,7 @@ def steps_for(
         )
         # A later segment inherits its reach from the first, which is the largest.
         seed_rows = _SEEDING_FACTOR * (math.sqrt(segment.rows * k) + k) + 1
+        allowed = _filter(segment, mask, route == MEASURED)
         task = Task(
             segment=segment.view,
             goal=request.goal,
@@ -135,12 +135,13 @@ def steps_for(
             eps=eps,
             after_distance=request.after[0],
             after_id=request.after[1],
-            filter=_filter(segment, mask, route == MEASURED or least_screened < NEVER),
+            filter=allowed,
             route=route,
             strategy=_strategy(request, segment),
             sweeps=may_share and not is_descended(segment),
             seed_rows=int(seed_rows) if number == 0 and request.goal == NEAREST else 0,
-            keeps_upper_bounds=keeps_upper_bounds and sketch == GRID,
+            keeps_upper_bounds=keeps_upper_bounds,
+            screening_cost=screening_cost(segment) * (not eps and not request.groups and request.goal != ANY),
             page_limit=limit + set_aside,
             is_first=number == 0,
             is_last=number == len(ordered) - 1,
@@ -155,9 +156,11 @@ def steps_for(
         if stretches is not None:
             task.assign(stretches=stretches)
         if request.has_budget:
-            task.defers, task.pages_to_a_run = sketch == PRINCIPAL, _pages_to_a_run(segment)
+            task.pages_to_a_run = _pages_to_a_run(segment)
+        if segment.header.shape.planes and route == BY_TREE:
+            plan_planes(task, request, segment, allowed, rows, most_rows, limit - spent)
         if segment.pages.is_cached and not any(step.task.ticks for step in steps):
             task.ticks = True
-        steps.append(Step(segment, task, least_screened, keeps_upper_bounds))
+        steps.append(Step(segment, task, least_screened))
         spent, shared_words = limit * request.has_budget, shared_words + bitmap_words(segment.regions.end)
     return steps

@@ -66,3 +66,9 @@ def window_bits(window: Window, start: int) -> int:
 @inline
 def overlaps(window: Window, start: int, end: int) -> bool:
     return first_wanted(window, start) < lesser(end, window.end)
+
+
+@inline
+def is_open(window: Window, start: int, end: int) -> bool:
+    """Whether all of these positions are wanted, by a query that has no component."""
+    return (window.start <= start) & (end <= window.end)

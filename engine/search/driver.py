@@ -1,54 +1,43 @@
 """The entry point: some queries, one segment. A query's hits and counters carry over to the next segment."""
 
-import math
-
 from engine.kernels.compiler import EntryPoint, inline, kernel
-from engine.kernels.lanes import ALL_LANES, LANES, absolute, at_most, load_wide, splat_wide, store
-from engine.kernels.rows import widen
 from engine.kernels.scalars import quotient
 from engine.kernels.spans import Bytes, Doubles, Ints, Longs, subspan
 from engine.kernels.structs import Struct
-from engine.metrics.dispatch import prepare_query
 from engine.pager.cache import advance_clock
 from engine.pager.counter import DISK_ACCESSES, OTHER_PAGES, close_tally
 from engine.pager.report import add_to_totals
-from engine.pager.state import Cursor
-from engine.search.allowance import can_afford, grant
+from engine.search.allowance import grant
 from engine.search.finding.descent import Descent, descend
-from engine.search.finding.runs import Scanner, has_tiles
-from engine.search.finding.screening import Screen, screen_listed
+from engine.search.finding.nearby import list_runs, peek, rank_runs
+from engine.search.finding.packing import sweep_packed
+from engine.search.finding.runs import Scanner
+from engine.search.finding.screening import Screen, screen_rows
 from engine.search.finding.seeds import Seeds
 from engine.search.finding.sweep import Sweep, run_sweep
+from engine.search.finding.visits import Wishes, visit_listed, visit_nearest_first, visit_wished, wish_for
 from engine.search.grouping import ROOM_PER_GROUP
 from engine.search.hits import Found, farthest, put_in_order
 from engine.search.measuring import measure_all, measure_candidates
-from engine.search.probe import write_probe
-from engine.search.query import Query, tighten
-from engine.search.reach import reset_reach, set_certain
+from engine.search.placing import Placer, load_values, place_query
+from engine.search.query import Query
+from engine.search.reach import reset_reach
 from engine.search.task import (
     ANY,
     BY_TREE,
-    COUNT,
     COUNTERS,
     HITS,
     MEASURED,
     NEAREST,
+    NO_PAGE_LIMIT,
     RUN_ROWS,
     SCREENED,
-    VANTAGE_DISTANCES,
+    UNPROVEN,
     WITHIN,
     Task,
-    UnusableQueryError,
 )
-from engine.search.watch import note_work
-from engine.segment.pages import model_pages, model_size, read_model
-from engine.settings import MAX_MAGNITUDE
-from engine.sketch.space import UNBOUNDED, Point, place
-
-# A tree leaves a few times the model's share, and huge pages pay from a quarter of the rows up.
-_WIDE_SHARE = 0.15
-# For the watch: even the quickest query takes as long as comparing this many bytes.
-_WORK_PER_QUERY = 4096
+from engine.sketch.model import GRID
+from engine.sketch.space import UNBOUNDED
 
 
 class Call(Struct):
@@ -72,25 +61,14 @@ class Search(Struct):
     """One thread's working memory: that of each stage."""
 
     task: Task
-    point: Point
-    model_cursor: Cursor
+    placer: Placer
     descent: Descent
     seeds: Seeds
     sweep: Sweep
+    wishes: Wishes
     screen: Screen
     scanner: Scanner
     sorting: Doubles
-
-
-@inline
-def _load_values(task: Task, query: Query, row: Bytes, row_type: int) -> None:
-    shape = task.segment.model.shape
-    widen(row, row_type, shape.columns, query.values)
-    for j in range(0, len(query.values), LANES):
-        if at_most(absolute(load_wide(query.values, j)), splat_wide(MAX_MAGNITUDE)) != ALL_LANES:
-            raise UnusableQueryError()
-    if not prepare_query(shape.metric, task.segment.model, query.values):
-        raise UnusableQueryError()
 
 
 @inline
@@ -111,7 +89,7 @@ def _begin(task: Task, call: Call, query: Query) -> None:
     query.limit = call.limits[query.number] if len(call.limits) else task.limit
     if task.goal == NEAREST and counters[HITS] == task.k:
         query.limit = farthest(query.nearest, task.k)
-    query.candidate_count = query.nearest.is_heap = 0
+    query.candidate_count = query.peeked_count = query.nearest.is_heap = 0
     query.nearest.left_out = call.left_out[query.number] if len(call.left_out) else -1
     query.window.component, query.window.stretches = query.nearest.left_out, task.stretches
     if task.goal == ANY and counters[HITS] == task.k:
@@ -119,69 +97,105 @@ def _begin(task: Task, call: Call, query: Query) -> None:
     if len(task.groups):
         room = ROOM_PER_GROUP * task.k
         query.nearest.groups = subspan(call.groups, query.number * room, room)
-    reset_reach(query.reach, task.k * task.keeps_upper_bounds)
+    has_upper_bounds = (task.route == SCREENED) | (task.segment.model.shape.sketch == GRID)
+    reset_reach(query.reach, task.k * task.keeps_upper_bounds * has_upper_bounds)
 
 
-@inline
-def _place(task: Task, search: Search, query: Query) -> bool:
-    """Place the query in this segment's bounding space. False if its budget does not go that far."""
-    segment, point, reach = task.segment, search.point, query.reach
-    model, shape = segment.model, segment.model.shape
-    if task.route != MEASURED or len(model.constants):
-        size = model_size(model, task.route == BY_TREE)
-        first, last = model_pages(segment, size)
-        if not can_afford(query.allowance, query.tally, first, last, 0):
-            return False
-        read_model(segment, query.tally, search.model_cursor, size)
-        note_work(
-            search.scanner.refiner.measurer.watch,
-            segment.file,
-            _WORK_PER_QUERY + size + model.call_work * shape.tree_axes,
-        )
-    if task.route == MEASURED:
-        return True
-    place(model, query.values, True, shape.rotated_axes * (task.route == BY_TREE), point)
-    reach.slack, reach.product_unit = point.slack, point.product_unit
-    query.tally.counters[VANTAGE_DISTANCES] += shape.tree_axes if model.function else 0
-    if task.route == SCREENED:
-        for axis in range(0, len(point.centred), LANES):
-            store(query.probe.point, axis, load_wide(point.centred, axis))
+@kernel
+def _start_nearby(task: Task, search: Search, member: int, is_alone: bool) -> bool:
+    """Rank the runs and peek at the nearest. True if the query has also scanned all that it will."""
+    cascade, nearby, query = search.scanner.cascade, search.scanner.nearby, search.scanner.queries[member]
+    rank_runs(task, cascade, nearby, query)
+    if task.peeked_rows:
+        peek(task, cascade, nearby, query, list_runs(task, nearby, task.seed_rows))
+    if not task.visited_rows:
+        return False
+    runs, members = list_runs(task, nearby, task.visited_rows), subspan(search.sweep.members, member, 1)
+    if task.page_limit < NO_PAGE_LIMIT:
+        visit_nearest_first(task, cascade, runs, members)
+    elif is_alone:
+        visit_listed(task, cascade, runs, members)
     else:
-        write_probe(query.probe, model, point, query.values)
-        if task.goal == COUNT:
-            set_certain(reach, shape, query.limit)
-    if query.limit < math.inf or has_tiles(shape):
-        tighten(task, query)
-    return True
+        wish_for(task, search.wishes, query.tally, member, runs)
+    return is_alone or task.page_limit < NO_PAGE_LIMIT
 
 
 @inline
-def _go_alone(task: Task, search: Search, member: int) -> bool:
+def _go_alone(task: Task, search: Search, member: int, is_alone: bool) -> bool:
     """Take a query as far as it goes by itself. True if it is done, False if it waits for the others."""
     query, seeds = search.scanner.queries[member], search.seeds
-    if not _place(task, search, query):
+    if not place_query(task, search.placer, search.scanner.cascade.measurer.watch, query, member):
         return True
     if task.route == SCREENED:
         return False
     if task.route == MEASURED:
         query.tally.counters[RUN_ROWS] += len(task.filter.listed)
         # The first query leaves them in the CPU's cache for the rest.
-        measure_all(task, search.scanner.refiner.measurer, query, task.filter.listed, query.number == 0)
+        measure_all(task, search.scanner.cascade.measurer, query, task.filter.listed, query.number == 0)
         return True
     search.sweep.members[member] = member
     if task.sweeps:
         seeds.counts[member] = seeds.nodes[member] = 0
-        is_wide = task.segment.model.shape.unpruned_share > _WIDE_SHARE
-        task.segment.file.reads_widely = is_wide and task.seed_rows > 0 and query.reach.length == UNBOUNDED
-        if not task.seed_rows:
-            return False
+        task.segment.file.reads_widely = (
+            task.segment.model.shape.scanned_planes > 0
+            and task.seed_rows > 0
+            and query.reach.length == UNBOUNDED
+            and not task.visited_rows
+        )
+    query.tally.counters[UNPROVEN] |= (task.boldness > 0.0) | (task.visited_rows > 0.0)
+    if len(task.run_rows):
+        return _start_nearby(task, search, member, is_alone)
+    if task.sweeps and not task.seed_rows:
+        return False
     return descend(task, search.descent, search.scanner, seeds, subspan(search.sweep.members, member, 1))
+
+
+@inline
+def _turn_to_screening(task: Task, search: Search, member: int) -> None:
+    """A query that has seeds starts again, with its reach, since they may be anywhere."""
+    query = search.scanner.queries[member]
+    measure_candidates(task, search.scanner.cascade.measurer, query)
+    task.route, search.placer.end = SCREENED, 0
+    if task.seed_rows:
+        query.tally.counters[HITS] = query.tally.counters[RUN_ROWS] = query.nearest.is_heap = 0
+    reset_reach(query.reach, task.k * task.keeps_upper_bounds)
+    place_query(task, search.placer, search.scanner.cascade.measurer.watch, query, member)
+    task.route = BY_TREE
+
+
+@kernel
+def _go_together(task: Task, search: Search, count: int) -> None:
+    scanner, route, start = search.scanner, task.route, 0
+    if route == BY_TREE:
+        if task.visited_rows:
+            visit_wished(task, scanner.cascade, search.wishes, count)
+            return
+        if 0 < task.packs <= count:
+            sweep_packed(task, scanner.cascade, subspan(search.sweep.members, 0, count))
+            return
+        start = run_sweep(task, search.sweep, scanner, search.seeds, count)
+        if start == task.segment.positions:
+            return
+        for member in range(count):
+            _turn_to_screening(task, search, member)
+        start *= not task.seed_rows
+    measurer, task.route = scanner.cascade.measurer, SCREENED
+    measurer.leaf.end = 0
+    screen_rows(
+        task,
+        search.screen,
+        measurer,
+        subspan(scanner.queries, 0, count),
+        search.placer.placed.points[0],
+        start,
+    )
+    task.route, search.placer.end = route, 0
 
 
 @kernel
 def _finish(task: Task, search: Search, query: Query, shared_pages: Longs) -> None:
     if query.candidate_count:
-        measure_candidates(task, search.scanner.refiner.measurer, query)
+        measure_candidates(task, search.scanner.cascade.measurer, query)
     close_tally(query.tally, shared_pages)
     if task.is_last and task.goal == NEAREST:
         put_in_order(query.nearest, query.tally.counters[HITS], search.sorting)
@@ -190,10 +204,12 @@ def _finish(task: Task, search: Search, query: Query, shared_pages: Longs) -> No
 @inline
 def _start_call(search: Search, call: Call) -> None:
     """No page is held over from an earlier call, which may have been on another file."""
-    refiner, measurer = search.scanner.refiner, search.scanner.refiner.measurer
+    cascade, measurer = search.scanner.cascade, search.scanner.cascade.measurer
     measurer.leaf.end = measurer.ids.end = measurer.leaf.cursor.end = measurer.ids.cursor.end = 0
-    search.model_cursor.end = search.descent.cursor.end = search.sweep.cursor.end = 0
-    search.scanner.cursor.end = refiner.cursor.end = 0
+    search.placer.end = search.placer.cursor.end = search.descent.cursor.end = search.sweep.cursor.end = 0
+    search.scanner.cursor.end = cascade.first_cursor.end = cascade.later_cursor.end = (
+        cascade.origin_cursor.end
+    ) = 0
     measurer.found, measurer.watch.stop, measurer.watch.work = call.found, call.stop, 0
 
 
@@ -222,37 +238,39 @@ def search_segment(
         )
     _start_call(search, call)
     count = quotient(len(counters), COUNTERS)
-    row_bytes, width = quotient(len(rows), count), quotient(len(distances), count)
+    placer, width = search.placer, quotient(len(distances), count)
+    placer.rows, placer.row_type, placer.row_bytes, placer.count = (
+        rows,
+        row_type,
+        quotient(len(rows), count),
+        count,
+    )
     # A query's row of `ids` may go on with room for its hits' places.
     stride = quotient(len(ids), count)
     number = 0
     while number < count:
         # A query that is done leaves its place to the next; the others wait to go on together.
-        waiting = scanner.refiner.shares_reads = 0
+        waiting = 0
         while number < count and waiting < len(queries):
             query = queries[waiting]
             query.number, query.tally.counters = number, subspan(counters, number * COUNTERS, COUNTERS)
             query.nearest.distances = subspan(distances, number * width, width)
             query.nearest.ids = subspan(ids, number * stride, width)
             query.nearest.places = subspan(ids, number * stride + width, stride - width)
-            _load_values(task, query, subspan(rows, number * row_bytes, row_bytes), row_type)
+            load_values(task, placer, number, query.values)
             _begin(task, call, query)
             if task.ticks and not waiting:
                 advance_clock(task.segment.file.frames)
-            if _go_alone(task, search, waiting):
+            if _go_alone(task, search, waiting, count == 1):
                 _finish(task, search, query, shared_pages)
             else:
                 waiting += 1
             number += 1
-        scanner.refiner.shares_reads = waiting > 1
-        if waiting and task.route == SCREENED:
-            together = subspan(queries, 0, waiting)
-            screen_listed(task, search.screen, scanner.refiner.measurer, together, search.point, shared_pages)
-        elif waiting:
-            run_sweep(task, search.sweep, scanner, search.seeds, waiting)
+        if waiting:
+            _go_together(task, search, waiting)
         for member in range(waiting):
             _finish(task, search, queries[member], shared_pages)
     if task.goal == WITHIN:
-        call.found.count = scanner.refiner.measurer.found.count
+        call.found.count = scanner.cascade.measurer.found.count
     if task.is_last and len(task.totals):
         add_to_totals(task.totals, counters, COUNTERS, count)

@@ -17,7 +17,7 @@ from engine.search.admission import allowed_between, allowed_bits, overlaps, win
 from engine.search.allowance import can_afford
 from engine.search.grouping import farthest_seat, keep_if_best
 from engine.search.hits import Found, add_found, farthest, keep, replace_farthest
-from engine.search.query import Query, tighten
+from engine.search.query import Query, tighten, unpeeked
 from engine.search.reach import keep_within_reach
 from engine.search.task import ANY, CANDIDATES, COUNT, DISTANCES, HITS, NEAREST, SCREENED, Task
 from engine.search.watch import Watch, note_work
@@ -48,8 +48,10 @@ class Measurer(Struct):
     row: Doubles
     found: Found
     watch: Watch
-    shared_leaves: Tally
-    """Screened queries read their leaves through this, once for all of them."""
+    shared_tally: Tally
+    """What is copied for several queries is read through this: leaves to screen, or planes to pack."""
+    distances: int
+    """How many it has taken."""
 
 
 @inline
@@ -62,7 +64,7 @@ def _open_leaf(task: Task, measurer: Measurer, query: Query, position: int, rows
     segment, leaf, page = task.segment, measurer.leaf, leaf_page(task.segment, position)
     leaf.start, leaf.query = (page - segment.regions.leaves) * segment.regions.page_size, query.number
     leaf.end = lesser(leaf.start + segment.regions.page_size, rows_end)
-    tally = measurer.shared_leaves if task.route == SCREENED else query.tally
+    tally = measurer.shared_tally if task.route == SCREENED else query.tally
     if task.route == SCREENED and has_page(tally.words, page):
         leaf.content = reread_page(segment.file, tally, leaf.cursor, page)
         return True
@@ -116,6 +118,7 @@ def _note_distances(task: Task, measurer: Measurer, count: int) -> None:
     )
     if task.segment.file.frames.sets:  # a row may cost a copy of its whole leaf
         each += _WORK_PER_COLUMN * task.segment.file.block_size
+    measurer.distances += count
     note_work(measurer.watch, task.segment.file, count * each)
 
 
@@ -191,12 +194,12 @@ def measure(task: Task, measurer: Measurer, query: Query, position: int, rows_en
 
 
 @kernel
-def measure_leaf(task: Task, measurer: Measurer, query: Query, start: int, end: int) -> None:
-    """Every admitted row of a plain tree's run."""
+def measure_run(task: Task, measurer: Measurer, query: Query, start: int, end: int, rows_end: int) -> None:
+    """Every admitted row of a run that has no sketches."""
     for first in range(start, end, 64):
         admitted = allowed_bits(task.filter, first, end) & window_bits(query.window, first)
         while admitted:
-            measure(task, measurer, query, first + lowest_one(admitted), end)
+            measure(task, measurer, query, first + lowest_one(admitted), rows_end)
             admitted &= admitted - 1
 
 
@@ -223,7 +226,8 @@ def measure_copies(task: Task, measurer: Measurer, query: Query, start: int, end
         note_work(measurer.watch, task.segment.file, _WORK_PER_DISTANCE)
         admitted = allowed_bits(task.filter, first, end)
         while admitted:
-            if not _offer(task, measurer, query, first + lowest_one(admitted), gap):
+            position = first + lowest_one(admitted)
+            if unpeeked(query, position, 1) and not _offer(task, measurer, query, position, gap):
                 return
             admitted &= admitted - 1
 

@@ -3,8 +3,9 @@
 import ctypes
 
 from engine.kernels.compiler import inline, kernel
+from engine.kernels.lanes import LANES
 from engine.kernels.scalars import lesser, ranked
-from engine.kernels.spans import Doubles, Longs, Span, SpanType
+from engine.kernels.spans import Doubles, Ints, Longs, Span, SpanType
 from engine.kernels.structs import Struct
 from engine.pager.counter import Tally
 from engine.search.admission import Window
@@ -28,6 +29,9 @@ class Query(Struct):
     candidates: Longs
     """Positions, `ranked` by lower bound, whose leaves have not been read."""
     candidate_count: int
+    peeked: Ints
+    """The positions that a peek has measured, ascending."""
+    peeked_count: int
     allowance: Allowance
     limit: float
     """In the metric's units: the radius, or the k-th distance so far."""
@@ -49,6 +53,20 @@ def add_candidate(query: Query, lower_bound: float, position: int) -> None:
     query.candidate_count += 1
 
 
+@inline
+def unpeeked(query: Query, first: int, rows: int) -> int:
+    """Of a bit for each of sixteen positions from `first`, those that have not been measured."""
+    low, size = 0, query.peeked_count * (rows != 0)
+    while size > 1:
+        low, size = low + (size >> 1) * (query.peeked[low + (size >> 1) - 1] < first), size - (size >> 1)
+    for index in range(low, query.peeked_count * size):
+        row = query.peeked[index] - first
+        if row >= LANES:
+            break
+        rows &= ~((row >= 0) << (row & 15))
+    return rows
+
+
 @kernel
 def tighten(task: Task, query: Query) -> None:
     """Bring the reach, and what follows from it, down to the query's limit."""
@@ -59,4 +77,4 @@ def tighten(task: Task, query: Query) -> None:
         counters[UNPROVEN] |= limit < query.limit
     reach_to(reach, shape, limit)
     if task.route == BY_TREE:
-        set_threshold(query.probe, shape, lesser(reach.length, reach.cutoff), limit)
+        set_threshold(query.probe, task.segment, reach.length, limit, task.boldness)

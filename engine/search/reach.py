@@ -19,10 +19,10 @@ class Reach(Struct):
     slack: float
     """What rounding can add to a length from this query."""
     product_unit: float
+    headroom: float
+    """An upper bound beyond this may be that of a clamped point, which says nothing of its row."""
     certain: float
     """A row whose upper bound is within this can be counted unread."""
-    cutoff: float
-    """A budget has given up rows with a bound from here up, so a scan need not find more."""
     upper_bounds: Floats
     """The k least so far, ascending. Empty if they are not kept."""
     room: Floats
@@ -31,7 +31,7 @@ class Reach(Struct):
 @inline
 def reset_reach(reach: Reach, upper_bounds: int) -> None:
     reach.length, reach.slack, reach.product_unit = UNBOUNDED, UNBOUNDED, 1.0
-    reach.certain, reach.cutoff = 0.0, math.inf
+    reach.certain = 0.0
     reach.upper_bounds = subspan(reach.room, 0, (upper_bounds + LANES - 1) & -LANES)
     for at in range(0, upper_bounds, LANES):
         store(reach.upper_bounds, at, splat(math.inf))
@@ -48,7 +48,7 @@ def reach_to(reach: Reach, shape: Shape, limit: float) -> None:
 def set_certain(reach: Reach, shape: Shape, radius: float) -> None:
     if reach.slack < UNBOUNDED and not shape.is_one_sided:
         length = length_of_distance(shape, radius, reach.product_unit)
-        length = lesser(length, UNBOUNDED)
+        length = lesser(length, lesser(reach.headroom, UNBOUNDED))
         reach.certain = (length / bend(shape, length) - reach.slack) / (1.0 + shape.relative_slack)
 
 
@@ -80,7 +80,8 @@ def keep_upper_bounds(reach: Reach, shape: Shape, k: int, bounds: Lanes, chosen:
     _keep_least(reach.upper_bounds, bounds, chosen)
     # Once to cover those k rows' ideal distances, and again for whatever ties with them.
     ideal = widened(shape, reach.upper_bounds[k - 1], reach.slack)
-    reach.length = lesser(reach.length, widened(shape, ideal * bend(shape, ideal), reach.slack))
+    if ideal < reach.headroom:
+        reach.length = lesser(reach.length, widened(shape, ideal * bend(shape, ideal), reach.slack))
 
 
 @inline

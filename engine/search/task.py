@@ -1,6 +1,6 @@
 """What a search of one segment is asked to do. `engine/planning/tasks.py` decides it."""
 
-from engine.kernels.spans import Ints, Longs
+from engine.kernels.spans import Floats, Ints, Longs
 from engine.kernels.structs import Struct
 from engine.pager.counter import IO_COUNTERS
 from engine.search.admission import Filter
@@ -47,15 +47,26 @@ class Task(Struct):
     route: int
     strategy: int
     sweeps: int
-    """Whether queries finish in a sweep, after a descent to `seed_rows` rows."""
+    """Whether queries finish in a sweep, after a peek at `seed_rows` rows or a descent to them."""
     seed_rows: int
+    packs: int
+    """How many queries it takes to sweep only the allowed rows, packed."""
+    screening_cost: float
+    """Of a row, in distances, if a sweep that measures too many may give way to screening. Otherwise 0."""
     keeps_upper_bounds: int
+    """Whether any k rows' will do, and are worth a list."""
     page_limit: int
     """For this segment and those before it, together."""
     pages_to_a_run: int
     """The most that it takes to go from the root to a run, and scan it."""
-    defers: int
-    """Whether rows that survive the coarse sketch wait for the pages that a budget leaves."""
+    run_rows: Floats
+    """If runs are ranked by their centres: how many allowed rows each has, then zeros to fill the lanes."""
+    peeked_rows: int
+    """How many a peek measures, if there is one."""
+    visited_rows: float
+    """If not 0, only the nearest runs are scanned: enough to hold so many allowed rows."""
+    boldness: float
+    """If not 0, planes drop the rows that are unlikely to be within reach."""
     # Where it stands among a plan's tasks.
     is_first: int
     is_last: int

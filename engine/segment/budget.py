@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from engine.kernels.lanes import LANES, padded
 from engine.segment.spool import ID_BYTES
-from engine.sketch.model import NO_SKETCH, Shape
+from engine.sketch.model import NO_SKETCH, Shape, plane_stride
 from engine.trees.nodes import NodeShape
 
 LEAST_MEMORY = 32_000_000
@@ -105,7 +105,14 @@ class Budget:
 
 
 def _bytes_per_row_grown(shape: Shape, nodes: NodeShape) -> float:
-    """Its record and point, copies of its sketches, a quarter of a node a run, and its order and pair."""
-    sketches = 0 if shape.sketch == NO_SKETCH else 3 * shape.run_bytes / shape.run_rows + 2 * shape.fine_bytes
+    """Its record and points, copies of its sketches, a quarter of a node a run, and its order and pair."""
+    sketches = 0 if shape.sketch == NO_SKETCH else 3 * shape.run_bytes / shape.run_rows
     node_bytes = 4 * nodes.words / shape.run_rows / 4
-    return ID_BYTES + shape.row_bytes + 4 * padded(shape.tree_axes) + sketches + node_bytes + 40
+    return (
+        ID_BYTES
+        + shape.row_bytes
+        + 4 * (padded(shape.tree_axes) + plane_stride(shape))
+        + sketches
+        + node_bytes
+        + 40
+    )

@@ -23,6 +23,7 @@ from engine.segment.spool import ID_BYTES, ids_of
 from engine.trees import dispatch
 from engine.trees.nodes import (
     END,
+    ENTRY_LINES,
     ENTRY_WORDS,
     FIRST_RUN,
     IDENTICAL,
@@ -104,6 +105,14 @@ def _centroid(points: Points, start: int, end: int) -> Floats:
             )
         store(centre, axis, sums / splat(count))
     return centre
+
+
+@kernel
+def _bound(shape: NodeShape, node: Floats, slot: int, points: Points) -> None:
+    """Give an entry that covers nothing its centre and bounds."""
+    start, end = entry_of(node, slot)[START], entry_of(node, slot)[END]
+    write_point(centres_of(shape, node), slot, _centroid(points, start, end))
+    _cover(shape, node, slot, points, start, end, 0)
 
 
 @kernel
@@ -201,8 +210,7 @@ def _grow(sapling: Sapling, number: int) -> int:
         _clear(shape, node, points, 0)
         for slot in range(_divide(sapling, node, ranges[3 * number], ranges[3 * number + 1])):
             entry = entry_of(node, slot)
-            write_point(centres_of(shape, node), slot, _centroid(points, entry[START], entry[END]))
-            _cover(shape, node, slot, points, entry[START], entry[END], 0)
+            _bound(shape, node, slot, points)
             if entry[LINK] == 0:
                 child = entry[LINK] = sapling.node_count
                 ranges[3 * child], ranges[3 * child + 1] = entry[START], entry[END]
@@ -240,6 +248,25 @@ def grow_tree(
     for _, _, start, end in entries[entries[..., LINK] == IDENTICAL].tolist():
         order[start:end] = order[start:end][np.argsort(ids_of(records)[order[start:end]])]
     return nodes[:filled], int(ranges[:filled, 2].max())
+
+
+@EntryPoint
+def _cover_nodes(shape: NodeShape, nodes: Floats, points: Points) -> None:
+    for first in range(0, len(nodes), shape.words):
+        node = subspan(nodes, first, shape.words)
+        for word in range(ENTRY_LINES * LANES, len(node), LANES):
+            store(node, word, splat(0.0))
+        dispatch.clear(shape, node)
+        for slot in range(LANES):
+            if entry_of(node, slot)[LINK] != UNUSED:
+                _bound(shape, node, slot, points)
+
+
+def cover_again(shape: NodeShape, nodes: np.ndarray, points: Points, heed: Callable[[], None]) -> None:
+    """Bound every entry anew, after points have changed places."""
+    for first in range(0, len(nodes), LANES):
+        heed()
+        _cover_nodes(shape, nodes[first : first + LANES], points)
 
 
 @EntryPoint

@@ -1,16 +1,18 @@
 """Where a segment keeps each thing, for compiled code: every read is one request to the pager."""
 
 from engine.kernels.compiler import inline, kernel
+from engine.kernels.lanes import LANES
 from engine.kernels.scalars import lesser, quotient
-from engine.kernels.spans import Bytes, Doubles, Floats, Ints, as_doubles, as_floats, subspan
+from engine.kernels.spans import Bytes, Doubles, Floats, Ints, as_doubles, as_floats, as_ints, subspan
 from engine.kernels.structs import Struct
-from engine.pager.ahead import announce, prefetch_bytes, read_in_bulk
+from engine.pager.ahead import announce, prefetch_bytes, prefetch_lines, read_in_bulk
 from engine.pager.counter import Tally
-from engine.pager.reading import read, read_page
+from engine.pager.reading import read
 from engine.pager.state import Cursor, PageFile, pages_under, refuse
 from engine.segment.layout import Regions
-from engine.sketch.model import NO_SKETCH, Model
-from engine.trees.nodes import END, FIRST_RUN, LINK, RUN, START, NodeShape, is_sound
+from engine.sketch.model import PRINCIPAL, Model
+from engine.sketch.planes import Plane, Planes
+from engine.trees.nodes import END, ENTRY_LINES, FIRST_RUN, LINK, RUN, START, NodeShape, is_sound
 
 # Below this a subtree's sketches are read whole: one sequential read beats several rounds of pruning.
 _WHOLE_SUBTREE_BYTES = 1 << 20
@@ -31,16 +33,18 @@ class SegmentView(Struct):
     runs: int
     node_count: int
     root: int
+    planes: Planes
+    centre_planes: Planes
+    origins: int
 
 
 @inline
 def model_size(model: Model, is_whole: bool) -> int:
-    """In bytes. Without the rotation and the sketches' codes, a model is its constants and its centre."""
+    """In bytes. Without the rotation, a model is its constants and its centre."""
     doubles = len(model.constants) + len(model.centre)
     if not is_whole:
         return 8 * doubles
-    doubles += len(model.coarse_centre) + len(model.fine_lows)
-    return 8 * doubles + 4 * (len(model.fine_steps) + len(model.rotation) + len(model.mixing))
+    return 8 * (doubles + len(model.retired)) + 4 * (len(model.rotation) + len(model.mixing))
 
 
 @inline
@@ -67,11 +71,9 @@ def read_model(segment: SegmentView, tally: Tally, cursor: Cursor, size: int) ->
     model.constants, rest = _doubles(rest, len(model.constants))
     model.centre, rest = _doubles(rest, len(model.centre))
     if len(rest):
-        model.coarse_centre, rest = _doubles(rest, len(model.coarse_centre))
-        model.fine_lows, rest = _doubles(rest, len(model.fine_lows))
-        model.fine_steps, rest = _floats(rest, len(model.fine_steps))
-        model.rotation, rest = _floats(rest, len(model.rotation))
+        model.retired, rest = _doubles(rest, len(model.retired))
         model.mixing, rest = _floats(rest, len(model.mixing))
+        model.rotation, rest = _floats(rest, len(model.rotation))
 
 
 @inline
@@ -89,6 +91,13 @@ def read_node(segment: SegmentView, tally: Tally, cursor: Cursor, number: int) -
     return as_floats(
         read(segment.file, tally, cursor, _node_offset(segment, number), 4 * segment.nodes.words)
     )
+
+
+@inline
+def expect_node(segment: SegmentView, number: int) -> None:
+    """Start bringing its entries and bounds from memory, or the first of them."""
+    size = lesser(4 * LANES * (ENTRY_LINES + segment.nodes.bound_lines), _PREFETCHED_ROW_BYTES)
+    prefetch_lines(segment.file, _node_offset(segment, number), size)
 
 
 @kernel
@@ -119,47 +128,99 @@ def read_run(segment: SegmentView, tally: Tally, cursor: Cursor, run: int) -> By
     return read(segment.file, tally, cursor, run_offset(segment, run), segment.model.shape.run_bytes)
 
 
+@inline
+def plane_pages(segment: SegmentView, plane: Plane, first_run: int, runs: int) -> tuple[int, int]:
+    return pages_under(
+        segment.file, plane.offset + 4 * first_run * plane.run_words, 4 * runs * plane.run_words
+    )
+
+
+@inline
+def read_plane(segment: SegmentView, tally: Tally, cursor: Cursor, plane: Plane, run: int) -> Ints:
+    return as_ints(
+        read(segment.file, tally, cursor, plane.offset + 4 * run * plane.run_words, 4 * plane.run_words)
+    )
+
+
+@inline
+def expect_group(segment: SegmentView, plane: Plane, run: int, group: int) -> None:
+    """Start bringing a group of a later plane from memory."""
+    prefetch_lines(
+        segment.file,
+        plane.offset + 4 * (run * plane.run_words + group * plane.group_words),
+        4 * plane.group_words,
+    )
+
+
+@inline
+def origin_pages(segment: SegmentView, number: int) -> tuple[int, int]:
+    size = 4 * (segment.model.shape.plane_axes + LANES)
+    return pages_under(
+        segment.file, segment.regions.origins * segment.file.block_size + (number - 1) * size, size
+    )
+
+
+@inline
+def read_origin(segment: SegmentView, tally: Tally, cursor: Cursor, number: int) -> Floats:
+    """Origin 0 is empty."""
+    size, start = (
+        4 * (segment.model.shape.plane_axes + LANES),
+        segment.regions.origins * segment.file.block_size,
+    )
+    if not number:
+        return as_floats(subspan(cursor.room, 0, 0))
+    return as_floats(read(segment.file, tally, cursor, start + (number - 1) * size, size))
+
+
+@inline
+def run_range_pages(segment: SegmentView, run: int) -> tuple[int, int]:
+    return pages_under(segment.file, segment.regions.centres * segment.file.block_size + 4 * run, 8)
+
+
+@inline
+def read_run_range(segment: SegmentView, tally: Tally, cursor: Cursor, run: int) -> tuple[int, int]:
+    """With planes: a run's first position, and its end."""
+    offset = segment.regions.centres * segment.file.block_size + 4 * run
+    starts = as_ints(read(segment.file, tally, cursor, offset, 8))
+    start, end = starts[0], starts[1]
+    if not (0 <= start < end <= segment.positions and end - start <= segment.model.shape.run_rows):
+        refuse(segment.file, run_range_pages(segment, run)[0])
+    return start, end
+
+
+@inline
+def first_pages_of(segment: SegmentView, first_run: int, runs: int) -> tuple[int, int]:
+    """What scanning these runs reads first."""
+    if len(segment.planes):
+        return plane_pages(segment, segment.planes[0], first_run, runs)
+    return run_pages(segment, first_run, runs)
+
+
+@inline
+def _announce_runs(file: PageFile, pages: tuple[int, int], region: tuple[int, int], in_bulk: bool) -> None:
+    if in_bulk:
+        read_in_bulk(file, pages[0], pages[1], region[0], region[1] + 1)
+    announce(file, pages[0], pages[1])
+
+
 @kernel
 def announce_entry(segment: SegmentView, entry: Ints, in_bulk: bool) -> None:
     """Ask the device for what visiting this entry will read first."""
+    file, shape, first_run = segment.file, segment.model.shape, entry[FIRST_RUN]
     if entry[LINK] >= 0:
         first, last = node_pages(segment, entry[LINK])
-        announce(segment.file, first, last)
-    shape = segment.model.shape
-    runs = quotient(entry[END] - entry[START] + shape.run_rows - 1, shape.run_rows)
-    is_small = entry[LINK] >= 0 and runs * shape.run_bytes <= _WHOLE_SUBTREE_BYTES
-    if entry[LINK] == RUN or (in_bulk and is_small):
-        first, last = run_pages(segment, entry[FIRST_RUN], runs)
-        if in_bulk:
-            runs_end = segment.regions.ids if shape.sketch == NO_SKETCH else segment.regions.fine
-            read_in_bulk(segment.file, first, last, segment.regions.runs, runs_end)
-        announce(segment.file, first, last)
-
-
-@inline
-def fine_page(segment: SegmentView, position: int) -> int:
-    return segment.regions.fine + quotient(position, segment.regions.fine_per_page)
-
-
-@inline
-def _place_in_fine_page(segment: SegmentView, position: int, page: int) -> int:
-    before = (page - segment.regions.fine) * segment.regions.fine_per_page
-    return (position - before) * segment.model.shape.fine_bytes
-
-
-@inline
-def read_fine_sketch(segment: SegmentView, tally: Tally, cursor: Cursor, position: int, page: int) -> Bytes:
-    content = read_page(segment.file, tally, cursor, page)
-    return subspan(content, _place_in_fine_page(segment, position, page), segment.model.shape.fine_bytes)
-
-
-@inline
-def expect_fine_sketch(segment: SegmentView, position: int) -> None:
-    """Start bringing it from the device, or from memory."""
-    page = fine_page(segment, position)
-    offset = page * segment.file.block_size + _place_in_fine_page(segment, position, page)
-    prefetch_bytes(segment.file, offset, segment.model.shape.fine_bytes)
-    announce(segment.file, page, page)
+        announce(file, first, last)
+    runs = lesser(
+        quotient(entry[END] - entry[START] + shape.run_rows - 1, shape.run_rows), segment.runs - first_run
+    )
+    first, last = first_pages_of(segment, first_run, runs)
+    is_small = entry[LINK] >= 0 and (last - first) * file.block_size <= _WHOLE_SUBTREE_BYTES
+    if (entry[LINK] == RUN or (in_bulk and is_small)) and (shape.planes or shape.sketch != PRINCIPAL):
+        _announce_runs(file, (first, last), first_pages_of(segment, 0, segment.runs), in_bulk)
+        for number in range(1, shape.scanned_planes * file.reads_widely):
+            plane = segment.planes[number]
+            whole = plane_pages(segment, plane, 0, segment.runs)
+            _announce_runs(file, plane_pages(segment, plane, first_run, runs), whole, in_bulk)
 
 
 @inline

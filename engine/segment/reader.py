@@ -15,7 +15,17 @@ from engine.pager.geometry import SECTOR
 from engine.pager.writing import MemorySink
 from engine.segment.assembly import Assembly
 from engine.segment.finding import find_positions
-from engine.segment.layout import CLUSTER_BYTES, NO_ROOT, PADDING_ID, Header, regions_of, unpack_header
+from engine.segment.layout import (
+    CLUSTER_BYTES,
+    NO_ROOT,
+    PADDING_ID,
+    Header,
+    Regions,
+    centre_planes_of,
+    planes_of,
+    regions_of,
+    unpack_header,
+)
 from engine.segment.pages import ID_BYTES, SegmentView
 from engine.segment.spool import records_of
 from engine.settings import Settings
@@ -31,8 +41,8 @@ _FEW_IDS = 256
 class Segment:
     """Immutable, and safe to share between threads. Its file is unmapped when the last reference goes."""
 
-    def __init__(self, header: Header, pages: PagedFile, settings: Settings) -> None:
-        self.header, self.pages, self.regions = header, pages, regions_of(header)
+    def __init__(self, header: Header, regions: Regions, pages: PagedFile, settings: Settings) -> None:
+        self.header, self.pages, self.regions = header, pages, regions
         self.path, self.bytes = pages.path, pages.bytes
         self.rows, self.positions, self.height = header.rows, header.positions, header.height
         self._dtype, self.metric = np.dtype(settings.dtype), metric_of(settings)
@@ -41,10 +51,8 @@ class Segment:
     def open(cls, path: Path, settings: Settings, checksum: int, cache: Cache | None = None) -> Self:
         """Open the file that `checksum` identifies. Only its header is read, and a function's witnesses."""
         with Opening(path) as file:
-            header = unpack_header(path, file.peek(0, SECTOR), file.size, checksum)
-            segment = cls(
-                header, file.paged(header.block_size, regions_of(header).checksums, cache), settings
-            )
+            header, regions = unpack_header(path, file.peek(0, SECTOR), file.size, checksum)
+            segment = cls(header, regions, file.paged(header.block_size, regions.checksums, cache), settings)
         if settings.function is not None:
             size = 8 * segment.metric.count_constants(header.shape)
             constants = segment.pages.read(segment.regions.model * header.block_size, size)
@@ -71,7 +79,9 @@ class Segment:
         assembly = Assembly(sink, header, model)
         assembly.add_rows(records, np.arange(len(ids)), padding=0)
         assembly.finish([np.argsort(ids).astype("<u4")])
-        return cls(header, PagedFile(None, sink.content, header.block_size, regions.checksums), settings)
+        return cls(
+            header, regions, PagedFile(None, sink.content, header.block_size, regions.checksums), settings
+        )
 
     @functools.cached_property
     def view(self) -> SegmentView:
@@ -87,6 +97,9 @@ class Segment:
             runs=header.runs,
             node_count=header.nodes,
             root=header.root,
+            planes=planes_of(header, self.regions.sketches)[0],
+            centre_planes=centre_planes_of(header, self.regions.centres)[0],
+            origins=header.origins,
         )
 
     def _items(
@@ -111,6 +124,13 @@ class Segment:
             return np.empty((0, 3), np.int64)
         offset = self.regions.clusters * self.header.block_size
         return self.pages.read(offset, CLUSTER_BYTES * self.header.clusters).view("<i8").reshape(-1, 3)
+
+    @functools.cached_property
+    def run_starts(self) -> np.ndarray:
+        """With planes: each run's first position, and then the last one's end."""
+        return self.pages.read(self.regions.centres * self.header.block_size, 4 * self.header.runs + 4).view(
+            "<i4"
+        )
 
     def ids_at(self, positions: np.ndarray, reader: Reader | None = None) -> np.ndarray:
         return self._items(self.regions.ids, ID_BYTES, positions, reader).view("<i8")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,13 @@ from engine.progress import OnProgress
 from engine.segment.assembly import Assembly
 from engine.segment.budget import LEAST_SAMPLE_ROWS, Budget
 from engine.segment.clusters import Labels, fit_clusterer, kmeans, resolve_clustering
-from engine.segment.grow import grow_tree
 from engine.segment.layout import MAX_POSITIONS, Header, regions_of
 from engine.segment.partition import Branch, Partitioner, clusters_under, shares_under
+from engine.segment.shares import GrownShare, SketchWriter, grow_share
 from engine.segment.sorting import refuse_repeated_ids, sorted_records
 from engine.segment.spool import ID_BYTES, Spool, ids_of, records_of
 from engine.settings import TREES, Settings
-from engine.sketch.encode import encode_rows, points_of, run_sketches, tree_points
+from engine.sketch.encode import tree_points
 from engine.sketch.fit import fit_model
 from engine.sketch.model import NO_SKETCH, Model, plain_shape
 from engine.system import files
@@ -73,16 +74,6 @@ class SegmentSummary:
     clustering: str
     settings: Settings
     """With whatever these rows have fixed."""
-
-
-@dataclass(frozen=True)
-class _GrownShare:
-    records: np.ndarray
-    order: np.ndarray
-    nodes: np.ndarray
-    height: int
-    sketches: np.ndarray
-    fine: np.ndarray
 
 
 def write_segment(
@@ -187,7 +178,7 @@ class _FileBuilder:
         budget: Budget,
         clustering: str,
     ) -> None:
-        self._model, self._nodes, self._top, self._seed = model, nodes, top, settings.seed
+        self._top, self._grow = top, partial(grow_share, model, nodes, settings.seed, self._heed)
         self._shares = shares_under(top)
         self._budget, self._stopping = budget, threading.Event()
         self._pairs = Spool(scratch, ID_BYTES + 4, budget.pairs)
@@ -210,12 +201,14 @@ class _FileBuilder:
         )
         self._assembly = Assembly(file, self.header, model, budget.buffer)
         self._assembly.clusters.append(clusters)
+        self._sketcher = SketchWriter(self._assembly, self.header, scratch, budget.pairs)
 
     def write(self, threads: int) -> int:
         grown = map_ahead(self._grow, self._shares, threads, self._stopping)
-        with closing(self._pairs), closing(grown):
+        with closing(self._pairs), closing(self._sketcher), closing(grown):
             placed = {id(share): self._append(at, next(grown)) for at, share in enumerate(self._shares)}
         self._link(placed)
+        self._sketcher.finish()
         return self._assembly.finish(self._positions_by_id())
 
     def _heed(self) -> None:
@@ -223,20 +216,7 @@ class _FileBuilder:
         if self._stopping.is_set():
             raise CancelledError
 
-    def _grow(self, share: Spool) -> _GrownShare:
-        records, shape = share.take_all(), self._model.shape
-        encoded = encode_rows(self._model, records, self._heed)
-        order = np.arange(len(records))
-        points = points_of(encoded.array("tree_points"), order, self._seed)
-        nodes, height = grow_tree(self._nodes, shape.run_rows, points, records, self._heed)
-        nothing = np.empty(0, np.uint8)
-        sketches = (
-            nothing if shape.sketch == NO_SKETCH else run_sketches(self._model, records, encoded, order)
-        )
-        fine = encoded.array("fine").take(order, axis=0) if shape.fine_bytes else nothing
-        return _GrownShare(records, order, nodes, height, sketches, fine)
-
-    def _append(self, number: int, share: _GrownShare) -> _Placed:
+    def _append(self, number: int, share: GrownShare) -> _Placed:
         header, start, rows = self.header, self._starts[number], len(share.order)
         entry = [header.nodes, self._first_runs[number], start, start + rows]
         entries = entries_of(share.nodes)
@@ -244,8 +224,7 @@ class _FileBuilder:
         entries[entries[..., LINK] != UNUSED] += np.array([0, entry[FIRST_RUN], start, start], np.int32)
         self._assembly.nodes.append(share.nodes)
         header.nodes += len(share.nodes)
-        self._assembly.sketches.append(share.sketches)
-        self._assembly.fine.append(share.fine)
+        self._sketcher.append(share, start)
         self._assembly.add_rows(share.records, share.order, self._starts[number + 1] - start - rows)
         ids = ids_of(share.records)[share.order]
         self._pairs.append(records_of(np.arange(start, start + rows, dtype="<u4")[:, None], ids))

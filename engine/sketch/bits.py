@@ -1,6 +1,6 @@
 """Bit sketches: packed rows in tiles, as `engine/kernels/bits.py` reads them.
 
-Sparse rows are *folded*: byte j goes by exclusive or into byte j mod `coarse_bytes`. No more bits differ
+Sparse rows are *folded*: byte j goes by exclusive or into byte j mod `tile_bytes`. No more bits differ
 between two folded rows than did before.
 """
 
@@ -35,7 +35,7 @@ def write_bit_words(rows: np.ndarray, words: np.ndarray) -> None:
 @inline
 def write_bit_probe(shape: Shape, values: Doubles, probe: Ints) -> float:
     """Returns the query's count of ones."""
-    width = shape.coarse_bytes
+    width = shape.tile_bytes
     folded = as_bytes(subspan(probe, FIRST_WORD, width >> 2))
     for start in range(0, shape.columns, width):
         for j in range(width if start == 0 else lesser(width, shape.columns - start)):

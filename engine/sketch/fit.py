@@ -1,5 +1,7 @@
 """Fitting a model to a sample. A poor fit costs speed, never an answer."""
 
+import functools
+import itertools
 import math
 from dataclasses import replace
 
@@ -16,23 +18,28 @@ from engine.sketch.model import (
     FEW_DIMENSIONS,
     GRID,
     PRINCIPAL,
+    ROTATION_STEP,
     Model,
     Shape,
     new_model,
     plain_shape,
     rotation_weights,
 )
+from engine.sketch.planes import lay_out_planes, plane_widths
 from engine.sketch.space import MOST_EMBEDDED, fit_space, set_slack
-from engine.sketch.widths import PROBES, choose_widths, fills_many_dimensions
+from engine.sketch.widths import PROBES, choose_planes, fills_many_dimensions
 from engine.threads import one_blas_thread
 
 _LEAST_ROWS_SKETCHED = 128  # Fewer are measured sooner than a query is coded.
 _LEAST_ROWS_BOUNDED = 48  # The same, for screening.
 _LEAST_JUDGED = 4096  # A smaller sample cannot tell how many dimensions the rows fill.
 _SWEPT_RUN_ROWS = 256  # Where the tree prunes little, long runs spread the cost of visiting an entry.
+_PLANE_RUN_ROWS = 128  # Shorter runs are rounder, and so fewer rows give a recall; but each costs a visit.
+_ROWS_FOR_MEDIANS = 255
+# Smaller offsets come within a few million times of what float32 loses by underflow in their squares.
+_LEAST_USUAL, _MOST_EXPONENT = 2.0**-20, 1000
 _MOST_AXES = 1024  # No sketch is wider.
 _MOST_FACTORING = 7e9  # Dimensions × axes²: a step of QR then takes half a second, which Ctrl-C can wait.
-_LEAST_STEP = 2.0**-60  # Its square is a normal float32.
 # Bytes of a build's memory that a dimension needs, for a rotation and its copy, or for nodes and runs
 # over every axis, in shares large enough to fill them.
 _ROTATED_BYTES, _UNROTATED_BYTES = 400, 10_000
@@ -47,7 +54,12 @@ def fit_model(metric: Metric, sample: np.ndarray, rows: int, tree_axes: int, mem
     settings, shape, arrays = metric.settings, fit_space(metric, sample), dict[str, np.ndarray]()
     uncentred = new_model(shape, metric)
     sampled = embedded_points(uncentred, sample)
-    points = _inliers(sampled)
+    middle = np.median(sampled[:_ROWS_FOR_MEDIANS], axis=0)
+    if (magnifying := _magnifying(shape, sampled[:_ROWS_FOR_MEDIANS] - middle)) > 1:
+        shape.scale, shape.is_clamped, arrays["centre"] = shape.scale * magnifying, 1, middle / shape.scale
+        uncentred = new_model(shape, metric, **arrays)
+        sampled, middle = embedded_points(uncentred, sample), np.zeros_like(middle)
+    points = _inliers(sampled, middle)
     centre = points.mean(axis=0)
     probes = (
         embedded_points(uncentred, sample[:PROBES], True) if metric.EMBEDS_QUERIES_APART else sampled[:PROBES]
@@ -56,7 +68,7 @@ def fit_model(metric: Metric, sample: np.ndarray, rows: int, tree_axes: int, mem
         probes -= centre
     del sampled
     points -= centre
-    arrays["centre"] = centre / shape.scale
+    arrays["centre"] = arrays.get("centre", 0.0) + centre / shape.scale
     defect = 0.0
     is_sketched = settings.sketches and rows >= _LEAST_ROWS_SKETCHED
     if shape.dimensions * (_ROTATED_BYTES if is_sketched and shape.norm == L2 else _UNROTATED_BYTES) > memory:
@@ -66,7 +78,7 @@ def fit_model(metric: Metric, sample: np.ndarray, rows: int, tree_axes: int, mem
             _choose_grid(shape)
         else:
             if metric.PACKS_BITS:
-                shape.coarse_bytes = folded_bytes(sample[:, -shape.row_bytes :])
+                shape.tile_bytes = folded_bytes(sample[:, -shape.row_bytes :])
             with one_blas_thread:
                 defect = _choose_principal(
                     shape, arrays, points, probes, rows, settings.block_size, tree_axes
@@ -86,13 +98,21 @@ def model_without_tree(settings: Settings, vectors: np.ndarray, records: np.ndar
     return new_model(plain_shape(settings), metric)
 
 
-def _inliers(points: np.ndarray) -> np.ndarray:
-    """Leave out the few points that would stretch a code's step for all the others."""
-    gaps = points - np.median(points[:255], axis=0)
+def _magnifying(shape: Shape, offsets: np.ndarray) -> float:
+    """A power of two that makes usual offsets large enough for float32, whatever it does to the wildest."""
+    sizes = np.abs(offsets).max(axis=1)
+    usual = float(np.median(sizes[sizes > 0])) if sizes.any() and not shape.curvature else _LEAST_USUAL
+    room = min(-math.frexp(usual)[1], _MOST_EXPONENT, _MOST_EXPONENT - math.frexp(shape.scale)[1])
+    return 2.0**room if usual < _LEAST_USUAL else 1.0
+
+
+def _inliers(points: np.ndarray, middle: np.ndarray) -> np.ndarray:
+    """Leave out the points that would turn the axes their way, and so away from all the others."""
+    gaps = points - middle
     norms = np.sqrt(np.einsum("ij,ij->i", gaps, gaps))
     if not norms.any():
         return points
-    most, nearly_all = np.quantile(norms[norms > 0], [0.9, 0.998])
+    most, nearly_all = np.quantile(norms[norms > 0], [0.75, 0.998])
     inside = norms <= min(8 * most, 1.5 * nearly_all)
     return points if inside.all() else points[inside]
 
@@ -153,56 +173,34 @@ def _choose_principal(
         else min(_MOST_AXES, max(len(points) // 2, 1), int(math.sqrt(_MOST_FACTORING / dimensions)))
     )
     axes = _principal_axes(points, count).astype(np.float32)
-    coordinates = points.astype(np.float32) @ axes
-    shape.run_rows, mixing_defect = _SWEPT_RUN_ROWS, 0.0
     if BY_CODE[shape.metric].PACKS_BITS:
-        shape.sketch = BITS
+        shape.sketch, shape.run_rows = BITS, _SWEPT_RUN_ROWS
         shape.rotated_axes = shape.tree_axes = min(axes.shape[1], tree_axes)
-    else:
-        shape.sketch = PRINCIPAL
-        choose_widths(shape, points, coordinates, probes, probes.astype(np.float32) @ axes, rows, block_size)
-        shape.tree_axes = min(shape.coarse_axes, tree_axes)
-        mixing_defect = _fit_codes(shape, arrays, points, coordinates if shape.rotated_axes else points)
-    shape.run_bytes = shape.run_rows * (4 + shape.coarse_bytes)
-    arrays["rotation"], defect = rotation_weights(axes[:, : shape.rotated_axes], dimensions)
+        shape.run_bytes = shape.run_rows * (4 + shape.tile_bytes)
+        arrays["rotation"], defect = rotation_weights(axes[:, : shape.rotated_axes], dimensions)
+        return defect
+    shape.sketch, shape.run_rows = PRINCIPAL, _PLANE_RUN_ROWS
+    choose_planes(shape, points, probes, axes, rows, block_size)
+    shape.tree_axes = min(dimensions, axes.shape[1] if shape.rotated_axes else dimensions, tree_axes)
+    shape.run_bytes = 4 * int(lay_out_planes(shape, shape.planes, 1, 0, 4)[0]["run_words"].sum())
+    if not shape.rotated_axes:
+        return 0.0
+    arrays["rotation"], defect = rotation_weights(_mixed_by_plane(axes, plane_widths(shape)), dimensions)
+    arrays["mixing"], mixing_defect = rotation_weights(_mixing(ROTATION_STEP), ROTATION_STEP)
     return defect + mixing_defect
 
 
-def _fit_codes(
-    shape: Shape, arrays: dict[str, np.ndarray], points: np.ndarray, coordinates: np.ndarray
-) -> float:
-    """Set the steps and ranges. Returns how far the mixing is from orthonormal."""
-    squares = np.einsum("ij,ij->i", points, points)
+@functools.cache
+def _mixing(axes: int) -> np.ndarray:
+    """One step serves a plane's axes, and the first would make it long. Any rotation shares it out."""
+    return np.linalg.qr(np.random.default_rng(0).standard_normal((axes, axes)))[0].astype(np.float32)
 
-    def heads(axes: int) -> np.ndarray:
-        head = coordinates[:, :axes].astype(np.float64)
-        if axes == shape.dimensions:
-            return head
-        return np.column_stack([head, np.sqrt(np.maximum(squares - np.einsum("ij,ij->i", head, head), 0))])
 
-    # Ranges get a margin, because rows outside the sample lie a little farther out.
-    head = heads(shape.coarse_axes)
-    defect = 0.0
-    if shape.rotated_axes:
-        # One step serves every byte, and the first axis would make it large. Any rotation shares it out.
-        mixing = np.linalg.qr(np.random.default_rng(0).standard_normal((head.shape[1],) * 2))[0]
-        mixed = head @ mixing
-        if np.ptp(mixed, axis=0).max() < 0.85 * np.ptp(head, axis=0).max():
-            head, shape.is_mixed = mixed, 1
-            square = np.eye(shape.coarse_bytes)
-            square[: len(mixing), : len(mixing)] = mixing
-            arrays["mixing"], defect = rotation_weights(square, shape.coarse_bytes)
-    lows, highs = head.min(axis=0), head.max(axis=0)
-    arrays["coarse_centre"] = (lows + highs) / 2
-    shape.coarse_step = max(1.05 * float((highs - lows).max()) / 254, _LEAST_STEP)
-    steps = (head - arrays["coarse_centre"]) / shape.coarse_step
-    shape.coarse_error = 1.02 * float(np.linalg.norm(steps - np.rint(steps), axis=1).max()) + 0.1
-    shape.coarse_norm = 1.25 * float(np.linalg.norm(steps, axis=1).max()) + shape.coarse_error
-    if shape.fine_bytes:
-        head = heads(shape.fine_axes)
-        lows, ranges = head.min(axis=0), np.ptp(head, axis=0)
-        arrays["fine_lows"] = lows - 0.1 * ranges
-        arrays["fine_steps"] = np.maximum(1.2 * ranges / 255, _LEAST_STEP)
-        usual_error = float(np.linalg.norm(arrays["fine_steps"])) / math.sqrt(12)
-        shape.fine_error_step = usual_error / 24**2
-    return defect
+def _mixed_by_plane(axes: np.ndarray, widths: list[int]) -> np.ndarray:
+    """The first plane's stay as they are, for the nodes. The last plane may have fewer, and spreads them."""
+    mixed = np.zeros((len(axes), sum(widths)), np.float32)
+    mixed[:, : min(axes.shape[1], widths[0])] = axes[:, : widths[0]]
+    for start, width in zip(itertools.accumulate(widths), widths[1:], strict=False):
+        own = axes[:, start : start + width]
+        mixed[:, start : start + width] = own @ _mixing(width)[: own.shape[1]]
+    return mixed

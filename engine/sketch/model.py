@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from engine.kernels.lanes import padded
+from engine.kernels.lanes import LANES, padded
 from engine.kernels.spans import Doubles, Floats
 from engine.kernels.structs import Struct
 from engine.metrics import BY_CODE, Metric, metric_of
@@ -14,6 +14,8 @@ NO_SKETCH, GRID, PRINCIPAL, BITS = range(len(SKETCHES))
 
 FEW_DIMENSIONS = 16
 """Up to here the tree does most of the pruning, and a query descends it alone."""
+
+_LEAST_UNPRUNED_IF_ROUND = 0.03
 
 ROTATION_STEP = 32
 """The axes that are rotated at once: as many as fit in registers."""
@@ -35,29 +37,37 @@ class Shape(Struct):
     tree_axes: int
     rotated_axes: int
     """0 if the space is not rotated."""
-    coarse_axes: int
-    coarse_bytes: int
-    is_mixed: int
-    """Whether the coarse head is rotated once more, to spread its range evenly over its bytes."""
-    fine_axes: int
-    fine_bytes: int
-    """0 if there is no fine sketch."""
+    tile_bytes: int
+    """Of a row in a tile of bits."""
+    planes: int
+    """0 in the principal sketches of format 1, which are not read."""
+    plane_blocks: int
+    """A byte for each plane of the first pass: its axes / 32."""
+    plane_axes: int
+    centre_planes: int
+    """How many planes the centres of the runs have."""
+    scanned_planes: int
+    """How many a usual k-NN query reads nearly whole. It only guides cold reads."""
+    is_clamped: int
+    retired_bytes: int
+    """Of the model, which only format 1 has."""
     scale: float
     greatest_norm: float
     relative_slack: float
     position_slack: float
     absolute_slack: float
     grid_error: float
-    coarse_step: float
-    coarse_error: float
-    coarse_norm: float
-    fine_error_step: float
     unpruned_share: float
-    """Of the rows, those within a usual k-NN query's reach on the leading axes. 0 if unknown."""
+    """Of the rows, those within a usual k-NN query's reach on the axes that a tree is cut along."""
     is_one_sided: int
     """Whether lengths bound distances only from below."""
     curvature: float
     """1 / r² for the least circle that an axis is bent into, or 0."""
+
+    @property
+    def is_round(self) -> bool:
+        """Whether boxes would prune so little that runs are better round."""
+        return self.unpruned_share > _LEAST_UNPRUNED_IF_ROUND
 
 
 class Model(Struct):
@@ -67,12 +77,11 @@ class Model(Struct):
     constants: Doubles
     """The metric's own."""
     centre: Doubles
-    coarse_centre: Doubles
-    fine_lows: Doubles
-    fine_steps: Floats
+    retired: Doubles
+    mixing: Floats
+    """Nodes bound the first axes as they are. The first plane turns them again, to even them out."""
     rotation: Floats
     """For each ROTATION_STEP axes, their weights on one dimension after another."""
-    mixing: Floats
     function: int
     """The address of a user's function, and a call's worth in the watch's units. Neither is stored."""
     call_work: int
@@ -99,6 +108,11 @@ def plain_shape(settings: Settings) -> Shape:
     )
 
 
+def plane_stride(shape: Shape) -> int:
+    """The floats in a point as planes see it: their axes, then the length of all others, then zeros."""
+    return shape.plane_axes + LANES if shape.planes else 0
+
+
 def rotated_room(axes: int) -> int:
     return -(-axes // ROTATION_STEP) * ROTATION_STEP
 
@@ -110,20 +124,19 @@ def rotation_weights(axes: np.ndarray, dimensions: int) -> tuple[np.ndarray, flo
     )
     for step, first in zip(weights, range(0, axes.shape[1], ROTATION_STEP), strict=True):
         step[: len(axes), : axes.shape[1] - first] = axes[:, first : first + ROTATION_STEP]
-    stored = np.zeros((padded(dimensions), axes.shape[1]))
-    stored[: len(axes)] = axes.astype(np.float32, copy=False)
-    return weights, float(np.linalg.norm(stored.T @ stored - np.eye(axes.shape[1])))
+    stored = axes.astype(np.float32, copy=False).astype(np.float64)
+    # More axes than dimensions keep every length, and fewer are a projection.
+    products = stored.T @ stored if axes.shape[1] <= len(axes) else stored @ stored.T
+    return weights, float(np.linalg.norm(products - np.eye(len(products))))
 
 
 def _arrays(shape: Shape) -> dict[str, tuple[str, int]]:
     return {
         "constants": ("<f8", BY_CODE[shape.metric].count_constants(shape)),
         "centre": ("<f8", padded(shape.dimensions)),
-        "coarse_centre": ("<f8", padded(shape.coarse_bytes) if shape.sketch == PRINCIPAL else 0),
-        "fine_lows": ("<f8", shape.fine_bytes),
-        "fine_steps": ("<f4", shape.fine_bytes),
+        "retired": ("<f8", shape.retired_bytes // 8),
+        "mixing": ("<f4", ROTATION_STEP**2 if shape.planes and shape.rotated_axes else 0),
         "rotation": ("<f4", rotated_room(shape.rotated_axes) * padded(shape.dimensions)),
-        "mixing": ("<f4", shape.is_mixed * rotated_room(shape.coarse_bytes) * padded(shape.coarse_bytes)),
     }
 
 

@@ -1,33 +1,42 @@
-"""How many bytes each principal sketch gets: the widths that a simulated search finds cheapest."""
+"""Which planes a segment gets: those that a simulated search finds cheapest."""
 
+import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from engine.kernels.lanes import padded
-from engine.sketch.model import Shape
+from engine.kernels.lanes import LANES
+from engine.kernels.nibbles import BLOCK_AXES
+from engine.sketch.model import Shape, rotated_room
+from engine.sketch.planes import MOST_PLANE_AXES, MOST_WIDTHS
 
 PROBES = 64
 """The sampled rows that stand for queries."""
 
-# Each about a fifth more than the last, with more choice where embeddings usually end up.
-_WIDTHS = (*range(8, 48, 8), *range(48, 161, 16), *range(192, 257, 16), 320, 384, 512, 640, 768, 1024)
-_NEIGHBOURS = 10  # The k that the widths are chosen for.
+# Where a plane may end. The first is always the narrowest, for the queries that it settles alone.
+_ENDS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 896, 1024)
+_NEIGHBOURS = 10  # The k that the planes are chosen for.
 _RANKS = 16  # The neighbours from whose distances the sample is extrapolated.
-_MOST_PRUNABLE = 9  # In more true dimensions, a scan of tiles beats a tree of grids.
+_MOST_PRUNABLE = 9  # In more true dimensions, a scan of planes beats a tree of grids.
 _LEAST_UNROTATED = 64  # In fewer, rotating costs next to nothing.
-_MOST_UNROTATED = 8192  # So that sums of byte products stay under 2²⁸.
+# More axes than these, or than have this share of the rows' spread, hardly change which runs are nearest.
+_CENTRE_AXES, _CENTRE_SPREAD = 128, 0.88
+_CUT_AXES = 8  # A tree is cut along about this many.
+
+_CODE_ERROR = 0.1  # Of what is coded, if it is spread evenly over the axes.
+_EVEN_PEAK = 2.3  # The greatest of 32 coordinates over their root mean square, if they are.
+_NEAR_ORIGIN = 0.75  # The squared offset from an origin, over that from the nearest probe.
+_ROWS_APART = 8  # Survivors lie together, so a group survives about as often as one of so many rows would.
 
 # In CPU cycles, between what a batch and a single query pay.
-_PER_BYTE_SWEPT = 1 / 80
-_PER_FETCH = 110.0
-_PER_FINE_BYTE = 1 / 4
-_PER_LEAF = 300.0
-_PER_ROW_BYTE = 1 / 2
+_PER_GROUP, _PER_GROUP_AXIS = 8.0, 1 / 4
+_PER_LEAF, _PER_ROW_BYTE = 300.0, 1 / 2
 _PER_CACHED_WEIGHT, _PER_WEIGHT, _CACHED_WEIGHTS = 1 / 8, 1 / 3, 150_000
+_PER_STORED_BYTE = 1 / 1000  # So that a plane has to earn its room.
 
-_MOST_OF_FLOAT32_SIZE = 1.345  # The manual promises 1.35.
-_ID_BYTES = 12  # With its place in the look-up.
+_MOST_OF_FLOAT32_SIZE = 1.295  # The manual promises 1.3.
+_OTHER_BYTES = 24  # For each row: its id, its place in the look-up, its length, and its share of the nodes.
 
 
 def _squared_gaps(probes: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -65,83 +74,149 @@ def _expected_reach(probes: np.ndarray, gaps: np.ndarray, rows: int) -> np.ndarr
     return np.asarray(nearest[:, known - 1, None] * (rank / known) ** _growth(nearest))
 
 
-def choose_widths(
-    shape: Shape,
-    points: np.ndarray,
-    coordinates: np.ndarray,
-    probes: np.ndarray,
-    probe_coordinates: np.ndarray,
-    rows: int,
-    block_size: int,
-) -> None:
-    """Set the shape's coarse, fine and rotated widths. `coordinates` are the points on principal axes."""
-    dimensions, available = shape.dimensions, coordinates.shape[1]
-    gaps = _squared_gaps(probes, points)
-    reach = _expected_reach(probes, gaps, rows)
-    tails, probe_tails = (np.einsum("ij,ij->i", each, each) for each in (points, probes))
-    ranges = np.ptp(coordinates, axis=0).astype(np.float64)
+class _Choice(NamedTuple):
+    cycles: float
+    ends: list[int]
+    """Of the planes of the first pass."""
+    residuals: int
+    is_rotated: bool
 
-    def survivors(bounds: np.ndarray, error: float) -> float:
-        others = np.count_nonzero(bounds <= (reach + error) ** 2) / len(probes) - 1
-        return _NEIGHBOURS + max(others, 0) * rows / len(points)
 
-    def coarse_error(widest_range: float, axes: int) -> float:
-        return 2.3 * widest_range / 254 * math.sqrt(axes / 12)
+class _Simulation:
+    """A search among sampled points, whose coordinates are given on all the axes that planes could have."""
 
-    # By the number of axes kept. The norm of the rest takes a byte, and a fine sketch's error another.
-    coarse, fine = {}, {}
-    head, done = np.zeros(gaps.shape, np.float32), 0
-    for width in [width for width in _WIDTHS if width < available] + [available + 1]:
-        axes = width - 1
-        added, probe_added = coordinates[:, done:axes], probe_coordinates[:, done:axes]
-        head += _squared_gaps(probe_added, added)
-        if not done:  # a tree is cut along about this many axes
-            shape.unpruned_share = float(np.mean(head <= reach**2))
-        tails = np.maximum(tails - np.einsum("ij,ij->i", added, added), 0)
-        probe_tails = np.maximum(probe_tails - np.einsum("ij,ij->i", probe_added, probe_added), 0)
-        bounds = (
-            head + (np.sqrt(probe_tails, dtype=np.float32)[:, None] - np.sqrt(tails, dtype=np.float32)) ** 2
+    def __init__(
+        self,
+        points: np.ndarray,
+        probes: np.ndarray,
+        axes: np.ndarray | None,
+        reach: np.ndarray,
+        ends: list[int],
+    ) -> None:
+        tails, probe_tails = (np.einsum("ij,ij->i", each, each) for each in (points, probes))
+        points, probes = (each.astype(np.float32) for each in (points, probes))
+        self._error = _CODE_ERROR * (_unevenness(points) if axes is None else 1.0)
+        if axes is not None:
+            points, probes = points @ axes, probes @ axes
+        self._reach, self._spread = reach.astype(np.float32), tails.sum()
+        self.cut_share = float(
+            np.mean(_squared_gaps(probes[:, :_CUT_AXES], points[:, :_CUT_AXES]) <= reach**2)
         )
-        mixed_range = min(ranges.max(), 1.1 * math.sqrt(np.mean(ranges[:axes] ** 2)))
-        coarse[axes], done = survivors(bounds, coarse_error(mixed_range, axes)), axes
-        if width % 16 == 0 or axes == available:
-            fine_error = 1.3 * float(np.linalg.norm(ranges[:axes])) / 255 / math.sqrt(12)
-            fine[axes - (width % 16 == 0 and axes < available)] = survivors(bounds, fine_error)
+        self._heads, self.shares = {0: np.zeros(len(points), np.float32)}, {0: np.ones(len(probes))}
+        self._coded = dict(self._heads)
+        gaps, probe_heads = np.zeros((len(probes), len(points)), np.float32), 0.0
+        for start, end in itertools.pairwise([0, *ends]):
+            added, probe_added = points[:, start:end], probes[:, start:end]
+            gaps += _squared_gaps(probe_added, added)
+            self._heads[end] = self._heads[start] + np.einsum("ij,ij->i", added, added)
+            probe_heads += np.einsum("ij,ij->i", probe_added, probe_added)
+            rest, probe_rest = (
+                np.sqrt(np.maximum(whole - head, 0), dtype=np.float32)
+                for whole, head in ((tails, self._heads[end]), (probe_tails, probe_heads))
+            )
+            self._bounds = gaps + (probe_rest[:, None] - rest) ** 2
+            self._probe_heads = np.sqrt(probe_heads)[:, None]
+            self._coded[end] = np.minimum(self._heads[end], _NEAR_ORIGIN * np.maximum(gaps.min(axis=0), 0))
+            self.shares[end] = self._surviving(np.minimum(self._probe_heads, self._reach), self._coded[end])
 
-    def coarse_bytes(axes: int) -> int:
-        return -(-(axes + (axes < dimensions)) // 4) * 4
+    def _surviving(self, weights: np.ndarray, coded: np.ndarray) -> np.ndarray:
+        """For each probe, the share of the other points that an error on so much squared length lets pass."""
+        passing = self._bounds - weights * (2 * self._error * np.sqrt(coded)) <= self._reach**2
+        return np.asarray(np.maximum(np.count_nonzero(passing, axis=1) - 1, 0) / passing.shape[1])
 
-    def fine_bytes(axes: int) -> int:
-        return padded(axes + (axes < dimensions) + 1) if axes else 0
+    def share_of_spread(self, end: int) -> float:
+        return float(self._heads[end].sum() / (self._spread or 1.0))
 
-    leaf_bytes = block_size / (block_size // shape.row_bytes) * 4 * shape.columns / shape.row_bytes
-    room = _MOST_OF_FLOAT32_SIZE * 4 * shape.columns - leaf_bytes - _ID_BYTES - 8
+    def after_residuals(self, end: int) -> np.ndarray:
+        """The shares once every axis is coded, and those up to `end` twice."""
+        once = self._coded[max(self._coded)] - (1 - self._error**2) * self._coded[end]
+        return np.minimum(
+            self._surviving(self._probe_heads, np.maximum(once, 0)), self.shares[max(self.shares)]
+        )
 
-    def cost(coarse_axes: int, fine_axes: int, rotated: int, swept_survivors: float) -> float:
-        extra = coarse_bytes(coarse_axes) + fine_bytes(fine_axes) + 4 * rotated * dimensions / rows
-        too_large = extra > room and shape.columns >= 100 and fine_axes > 0
-        if too_large or fine_bytes(fine_axes) > shape.row_bytes:
-            return math.inf
-        cycles = rows * (4 + coarse_bytes(coarse_axes)) * _PER_BYTE_SWEPT
-        weights = rotated * dimensions
+
+def _unevenness(points: np.ndarray) -> float:
+    """How much a few large coordinates add to the error of unrotated codes."""
+    blocks = (
+        points[:PROBES, : points.shape[1] // BLOCK_AXES * BLOCK_AXES].reshape(-1, BLOCK_AXES).astype(float)
+    )
+    peaks = np.square(blocks).max(axis=1).sum() / (np.square(blocks).mean(axis=1).sum() or 1.0)
+    return max(math.sqrt(peaks) / _EVEN_PEAK, 1.0)
+
+
+def _groups_left(shares: np.ndarray) -> float:
+    return float(np.mean(1 - (1 - shares) ** _ROWS_APART))
+
+
+def _choices(shape: Shape, search: _Simulation, rows: int, room: float, is_rotated: bool) -> list[_Choice]:
+    """For each number of axes, the cheapest planes up to there; and all axes with residual planes too."""
+
+    def plane_cycles(shares: np.ndarray, axes: int) -> float:
+        scanning = _groups_left(shares) * (_PER_GROUP + _PER_GROUP_AXIS * axes) / LANES
+        return rows * (scanning + _PER_STORED_BYTE * (4 + axes / 2))
+
+    def choice(cycles: float, ends: list[int], residuals: int, shares: np.ndarray) -> _Choice:
+        weights = is_rotated * ends[-1] * shape.dimensions
+        size = 4 * (len(ends) + residuals) + (ends[-1] + [0, *ends][residuals]) / 2 + 4 * weights / rows
         cycles += weights * (_PER_CACHED_WEIGHT if weights <= _CACHED_WEIGHTS else _PER_WEIGHT)
-        measured = swept_survivors
-        if fine_axes:
-            cycles += swept_survivors * (_PER_FETCH + fine_bytes(fine_axes) * _PER_FINE_BYTE)
-            measured = fine[fine_axes]
-        # Unless they come in the order of a fine bound, several times as many rows are measured.
-        measured += _NEIGHBOURS * (2 if fine_axes else 10)
-        return cycles + measured * (_PER_LEAF + shape.row_bytes * _PER_ROW_BYTE)
+        cycles += float(shares.mean()) * rows * (_PER_LEAF + shape.row_bytes * _PER_ROW_BYTE)
+        return _Choice(cycles if size <= room or len(ends) == 1 else math.inf, ends, residuals, is_rotated)
 
-    options = [
-        (coarse_axes, fine_axes, max(coarse_axes, fine_axes), coarse[coarse_axes])
-        for coarse_axes in coarse
-        for fine_axes in (0, *fine)
-        if not fine_axes or fine_axes >= coarse_axes - 1
-    ]
-    if _LEAST_UNROTATED <= dimensions <= _MOST_UNROTATED:
-        # Where no axes stand out, as in noise, rotating gains nothing.
-        error = coarse_error(float(np.ptp(points, axis=0).max()), dimensions)
-        options.append((dimensions, 0, 0, survivors(gaps, error)))
-    shape.coarse_axes, shape.fine_axes, shape.rotated_axes, _ = min(options, key=lambda option: cost(*option))
-    shape.coarse_bytes, shape.fine_bytes = coarse_bytes(shape.coarse_axes), fine_bytes(shape.fine_axes)
+    first, *later = list(search.shares)[1:]
+    best = {first: (plane_cycles(search.shares[0], first), [first])}
+    for end in later:
+        options = [
+            (cycles + plane_cycles(search.shares[start], end - start), [*ends, end])
+            for start, (cycles, ends) in best.items()
+            if end - start <= MOST_PLANE_AXES and len(ends) < MOST_WIDTHS
+        ]
+        if options:
+            best[end] = min(options)
+    choices = [choice(cycles, ends, 0, search.shares[end]) for end, (cycles, ends) in best.items()]
+    if (last := max(search.shares)) in best:
+        (cycles, ends), shares = best[last], search.shares[last]
+        for count, (start, end) in enumerate(itertools.pairwise([0, *ends]), 1):
+            cycles, shares = cycles + plane_cycles(shares, end - start), search.after_residuals(end)
+            choices.append(choice(cycles, ends, count, shares))
+    return choices
+
+
+def choose_planes(
+    shape: Shape, points: np.ndarray, probes: np.ndarray, axes: np.ndarray, rows: int, block_size: int
+) -> None:
+    """Fill in the shape's planes and rotated axes. `axes` has the principal ones as columns."""
+    dimensions, reach = shape.dimensions, _expected_reach(probes, _squared_gaps(probes, points), rows)
+    leaf_bytes = block_size / (block_size // shape.row_bytes) * 4 * shape.columns / shape.row_bytes
+    room = _MOST_OF_FLOAT32_SIZE * 4 * shape.columns - leaf_bytes - _OTHER_BYTES
+    room = room if shape.columns >= 100 else math.inf
+    searches = {}
+    # A plane may reach past the last axis, if there are no other dimensions.
+    most = (
+        rotated_room(dimensions) if axes.shape[1] == dimensions else axes.shape[1] // BLOCK_AXES * BLOCK_AXES
+    )
+    if most:
+        searches[True] = _Simulation(
+            points, probes, axes, reach, [end for end in _ENDS if end < most] + [most]
+        )
+    if dimensions >= _LEAST_UNROTATED or not most:
+        most = min(rotated_room(dimensions), BLOCK_AXES + (MOST_WIDTHS - 1) * MOST_PLANE_AXES)
+        ends = [*range(BLOCK_AXES, most, MOST_PLANE_AXES), most]
+        searches[False] = _Simulation(points, probes, None, reach, ends)
+    best = min(
+        choice
+        for is_rotated, each in searches.items()
+        for choice in _choices(shape, each, rows, room, is_rotated)
+    )
+    search, starts = searches[best.is_rotated], [0, *best.ends[:-1]]
+    blocks = bytes((end - start) // BLOCK_AXES for start, end in zip(starts, best.ends, strict=True))
+    shape.assign(
+        planes=len(best.ends) + best.residuals,
+        plane_blocks=int.from_bytes(blocks, "little"),
+        plane_axes=best.ends[-1],
+        rotated_axes=best.ends[-1] * best.is_rotated,
+        centre_planes=sum(
+            start < _CENTRE_AXES and search.share_of_spread(start) < _CENTRE_SPREAD for start in starts
+        ),
+        unpruned_share=search.cut_share,
+    )
+    shape.scanned_planes = shape.is_round * sum(_groups_left(search.shares[start]) > 0.5 for start in starts)

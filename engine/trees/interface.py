@@ -1,6 +1,9 @@
 """What a tree's package fills in. Growing, storing and searching are written once, against this."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
+
+import numpy as np
 
 from engine.kernels.lanes import Lanes
 from engine.kernels.points import Points
@@ -21,6 +24,11 @@ class Tree(Protocol):
 
     def rank(self, shape: NodeShape, bounds: Floats, cut: int, points: Points, start: int, end: int) -> int:
         """Rank a range of points for a node's `cut`-th cut. Returns how many should fall before it."""
+
+    def round_runs(
+        self, points: Points, run_rows: int, is_fixed: np.ndarray, heed: Callable[[], None]
+    ) -> bool:
+        """Where bounds prune little, perhaps move points among the runs. True if it may have."""
 
     def bound_lines(self, axes: int) -> int:
         """How many lines of a node are the tree's own."""

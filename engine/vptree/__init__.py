@@ -1,8 +1,12 @@
 """The VP-tree: cuts at the median distance from a vantage point, bounded by shells. It fills in `Tree`."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from engine.kernels.lanes import LANES
+from engine.kernels.points import Points
 from engine.vptree.shells import bound_lines, clear, lower_bounds, stretch
 from engine.vptree.vantage import rank
 
@@ -14,11 +18,17 @@ __all__ = [
     "clusterer",
     "lower_bounds",
     "rank",
+    "round_runs",
     "stretch",
 ]
 
 CLUSTERING = "spectral"
 MOST_ROTATED_AXES = 32  # Shells gain from more axes than boxes do.
+
+
+def round_runs(points: Points, run_rows: int, is_fixed: np.ndarray, heed: Callable[[], None]) -> bool:
+    """Its runs stay between their shells."""
+    return False
 
 
 def clusterer(rows: int, seed: int) -> Any:

@@ -7,7 +7,7 @@ import engine
 
 def test_a_long_cold_sweep_gives_the_warm_answer_and_counts(tmp_path):
     random = np.random.default_rng(0)
-    rows, query = random.normal(size=(80_000, 128)).astype(np.float16), random.normal(size=128)
+    rows, query = random.normal(size=(120_000, 128)).astype(np.float16), random.normal(size=128)
     with engine.build(tmp_path / "index", rows) as index:
         warm = index.search(query)
         assert warm.io.sketch_pages[0] * index.info.block_size > 8 << 20

@@ -40,7 +40,7 @@ def test_a_query_needs_the_pages_counted_and_no_others(audit, copy, rng, options
     (reported,) = copy.explain(query, 10, **options).segments
     touched = reported.touched
     assert io.pages.tolist() == [len(touched)] == [io.disk_accesses]
-    edges = [regions.model, regions.leaves, regions.ids, regions.nodes, regions.checksums]
+    edges = [regions.model, regions.leaves, regions.ids, regions.centres, regions.checksums]
     by_kind = np.concatenate([io.sketch_pages, io.leaf_pages, io.other_pages, io.node_pages])
     assert_array_equal(by_kind, np.histogram(touched, edges)[0])
 

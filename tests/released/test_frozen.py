@@ -134,9 +134,10 @@ def features_of(index):
     for part in index.snapshot.stored:
         header = part.segment.header
         flags = {
-            "fine sketch": header.shape.fine_bytes,
-            "mixing": header.shape.is_mixed,
-            "no rotation": header.shape.coarse_axes > header.shape.rotated_axes,
+            "origins": header.origins,
+            "residual planes": part.segment.view.array("planes")["is_residual"].any(),
+            "no rotation": header.shape.planes and not header.shape.rotated_axes,
+            "clamping": header.shape.is_clamped,
             "padding": header.positions > header.rows,
             "child nodes": header.nodes > 1,
             "identical rows": (entries_of(part.segment.nodes())[..., LINK] == IDENTICAL).any(),
@@ -159,7 +160,16 @@ def test_the_current_format_is_frozen_with_every_feature(tmp_path):
             features |= features_of(index)
     assert features == {
         *(*METRICS, *STORED_TYPES, *TREES, *SKETCHES),
-        *("fine sketch", "mixing", "padding", "child nodes", "identical rows", "keys", "attributes"),
+        *(
+            "origins",
+            "residual planes",
+            "clamping",
+            "padding",
+            "child nodes",
+            "identical rows",
+            "keys",
+            "attributes",
+        ),
         *("pending rows", "several segments", "recent deletions", "deletions on file", "no rotation"),
         *("edits", "sparse patch", "whole patch"),
     }

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import engine
-from engine.search.finding.budgets import MOST_DEFERRED
-from engine.search.task import SCAN_SURVIVORS
 from tests.samples import rows_of
 
 
@@ -75,16 +73,14 @@ def test_a_tight_budget_goes_to_the_nearest_survivors(tmp_path):
 
 
 @pytest.mark.parametrize("k", [10, 5000])
-def test_more_survivors_than_can_wait_are_fetched_if_the_budget_allows(tmp_path, k):
-    # Two tight balls far apart: the coarse codes cannot tell the rows of one apart.
+def test_far_clusters_are_proven_only_if_the_budget_allows(tmp_path, k):
     random = np.random.default_rng(0)
     rows = random.normal(size=(12_000, 64)) + 1e4 * random.normal(size=(2, 64))[np.arange(12_000) % 2]
     index, queries = engine.build(tmp_path / "index", rows), rows[:5] + 0.1
     truth = index.search(queries, k)
-    ample, tight = (index.search(queries, k, max_pages=budget) for budget in (10**6, 200))
-    assert (ample.io.counters[:, SCAN_SURVIVORS] > MOST_DEFERRED).all()
+    ample, tight = (index.search(queries, k, max_pages=budget) for budget in (10**6, 100))
     assert (ample.ids == truth.ids).all() and ample.exact.all()
-    assert tight.io.pages.max() <= 200 and not tight.exact.any()
+    assert tight.io.pages.max() <= 100 and not tight.exact.any()
 
 
 @pytest.mark.parametrize("added", [0, 2500])
@@ -103,7 +99,7 @@ def test_a_budget_as_large_as_the_index_gives_the_exact_answer(tmp_path, gap, k,
 
 
 @pytest.mark.parametrize(("balls", "count"), [(2, 12_000), (60, 60_000)])
-def test_a_budget_is_not_left_unspent_when_coarse_bounds_tell_nothing(tmp_path, balls, count):
+def test_a_budget_is_not_left_unspent_on_far_clusters(tmp_path, balls, count):
     random = np.random.default_rng(0)
     rows = random.normal(size=(count, 64)) + 1e4 * random.normal(size=(balls, 64))[np.arange(count) % balls]
     index, queries = engine.build(tmp_path / "index", rows.astype(np.float32)), rows[:10] + 0.1
@@ -115,6 +111,6 @@ def test_a_budget_is_not_left_unspent_when_coarse_bounds_tell_nothing(tmp_path, 
 @pytest.mark.parametrize("stride", [1, 37])
 def test_the_least_budget_reaches_a_row(audit, stride):
     allowed = audit.ids[::stride]
-    _, least = audit.index._querier().least_pages(5, None, allowed)
+    _, least = audit.index._querier().least_pages(5, allowed, None, None, None)
     result = audit.index.search(audit.rows[::41], 5, allow=allowed, max_pages=least)
     assert result.counts.min() > 0 and result.io.pages.max() <= least

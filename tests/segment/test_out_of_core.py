@@ -110,14 +110,14 @@ def test_a_build_keeps_to_its_memory_at_any_width(build, rng, count, columns, op
 def test_an_interrupt_stops_other_threads_at_their_next_step(build, rng, monkeypatch, module, name):
     """The first share is interrupted while the second is being grown, in steps of a row or a node."""
     steps, under_way, step = [], threading.Event(), getattr(module, name)
-    grow_share, second = writer._FileBuilder._grow, threading.local()
+    grow_share, second = writer.grow_share, threading.local()
 
-    def grow_or_interrupt(builder, share):
-        if share is builder._shares[0]:
+    def grow_or_interrupt(model, nodes, seed, heed, share):
+        if share is heed.__self__._shares[0]:
             under_way.wait(30)
             raise KeyboardInterrupt
-        second.builder = builder
-        return grow_share(builder, share)
+        second.builder = heed.__self__
+        return grow_share(model, nodes, seed, heed, share)
 
     def step_when_stopping(*arguments):
         if hasattr(second, "builder"):
@@ -127,7 +127,7 @@ def test_an_interrupt_stops_other_threads_at_their_next_step(build, rng, monkeyp
 
     monkeypatch.setattr(module, "_WORK_AT_ONCE", 1)
     monkeypatch.setattr(module, name, step_when_stopping)
-    monkeypatch.setattr(writer._FileBuilder, "_grow", grow_or_interrupt)
+    monkeypatch.setattr(writer, "grow_share", grow_or_interrupt)
     with pytest.raises(KeyboardInterrupt):
         build(rng.random((20_000, 3)), clustering="kmeans", threads=2)
     assert steps == [True]

@@ -13,9 +13,9 @@ from engine.kernels.spans import Floats, Ints, Longs, prefetch, subspan
 from engine.kernels.structs import Struct
 from engine.pager.state import Cursor
 from engine.search.admission import allowed_between, overlaps
-from engine.search.allowance import PAGES_PER_HIT, spare_pages
-from engine.search.finding.budgets import Budget, defer_survivors, finish_deferred, fits_budget, start_budget
-from engine.search.finding.runs import Scanner, scan_run
+from engine.search.allowance import PAGES_PER_HIT, can_afford, spare_pages
+from engine.search.finding.nearby import peek
+from engine.search.finding.runs import Scanner, finish_scans, scan_run
 from engine.search.finding.seeds import Seeds, add_seed
 from engine.search.finding.strategies import (
     ADS,
@@ -26,15 +26,31 @@ from engine.search.finding.strategies import (
     expected_distances,
     likely_distances,
 )
-from engine.search.finding.survivors import refine_survivors
 from engine.search.measuring import measure_candidates
 from engine.search.query import Query
-from engine.search.task import ANY, NEAREST, NO_PAGE_LIMIT, Task
-from engine.segment.pages import announce_entry, check_entry, read_node, refuse_node
+from engine.search.task import ANY, NEAREST, NO_PAGE_LIMIT, UNPROVEN, Task
+from engine.segment.pages import (
+    announce_entry,
+    check_entry,
+    first_pages_of,
+    node_pages,
+    read_node,
+    refuse_node,
+)
 from engine.sketch.model import NO_SKETCH
 from engine.sketch.space import UNBOUNDED
 from engine.trees.dispatch import lower_bounds
-from engine.trees.nodes import END, ENTRY_LINES, FIRST_RUN, LINK, START, centre_distances, entry_of
+from engine.trees.nodes import (
+    END,
+    ENTRY_LINES,
+    FIRST_RUN,
+    IDENTICAL,
+    LINK,
+    RUN,
+    START,
+    centre_distances,
+    entry_of,
+)
 
 # What is kept of an open node: its entries, their lower bounds, and the keys that order them.
 ENTRIES_WORDS = ENTRY_LINES * LANES
@@ -49,7 +65,6 @@ class Descent(Struct):
     """For each open node: its number << 16 | a bit for each entry not yet taken."""
     heap: Longs
     cursor: Cursor
-    budget: Budget
 
 
 @inline
@@ -107,9 +122,8 @@ def _open(task: Task, descent: Descent, query: Query, number: int, at: int) -> N
 
 @inline
 def _is_time_to_measure(task: Task, query: Query, runs: int) -> bool:
-    """The first run gives a reach. Fine bounds then keep candidates few enough to wait and be ruled
-    out unread; without them, measuring after 2, 4, 8... runs keeps the reach up."""
-    is_due = runs == 1 if task.segment.model.shape.fine_bytes else runs & (runs - 1) == 0
+    """Measuring after 1, 2, 4... runs keeps the reach up, and lets most candidates be ruled out unread."""
+    is_due = runs & (runs - 1) == 0
     is_due &= len(query.reach.upper_bounds) == 0
     is_due |= (query.reach.length == UNBOUNDED) & (query.candidate_count >= task.k)
     is_last_chance = (task.page_limit < NO_PAGE_LIMIT) & (query.allowance.reserve <= PAGES_PER_HIT)
@@ -119,18 +133,33 @@ def _is_time_to_measure(task: Task, query: Query, runs: int) -> bool:
 
 
 @kernel
+def _fits_budget(task: Task, scanner: Scanner, query: Query, link: int, run: int) -> bool:
+    """Whether an entry can be visited. What is reserved goes to the waiting candidates, then to entries."""
+    allowance, tally = query.allowance, query.tally
+    if link == IDENTICAL:
+        return True
+    first, last = node_pages(task.segment, link) if link >= 0 else first_pages_of(task.segment, run, 1)
+    unproven = tally.counters[UNPROVEN]
+    if can_afford(allowance, tally, first, last, allowance.reserve):
+        return True
+    tally.counters[UNPROVEN] = unproven
+    measure_candidates(task, scanner.cascade.measurer, query)
+    if spare_pages(allowance, tally) <= last - first:
+        allowance.reserve = PAGES_PER_HIT if allowance.reserve > PAGES_PER_HIT else 0
+    return can_afford(allowance, tally, first, last, allowance.reserve)
+
+
+@kernel
 def descend(task: Task, descent: Descent, scanner: Scanner, seeds: Seeds, members: Ints) -> bool:
     """Search for one member, or only until it has scanned enough to sweep. True if it is done."""
-    segment, member, refiner = task.segment, members[0], scanner.refiner
+    segment, member, measurer = task.segment, members[0], scanner.cascade.measurer
     query, unvisited, heap = scanner.queries[member], descent.unvisited, descent.heap
     uses_heap = (task.strategy == BEST_FIRST) | (task.strategy == LIKELIEST_FIRST)
     has_budget = task.page_limit < NO_PAGE_LIMIT
     size = ever_opened = runs = rows = 0
     link = segment.root
-    if has_budget:
-        start_budget(task, descent.budget, query)
-        if not fits_budget(task, descent.budget, scanner, member, link, 0):
-            return True
+    if has_budget and not _fits_budget(task, scanner, query, link, 0):
+        return True
     while link >= 0 or size:
         if link >= 0:
             at = ever_opened if uses_heap else size
@@ -163,29 +192,25 @@ def descend(task: Task, descent: Descent, scanner: Scanner, seeds: Seeds, member
             continue
         if is_diving:  # only now, or an entry with no allowed row would end the dive
             sink(heap, size, 0, ranked(lane(keys, slot), at))
-        if has_budget and not fits_budget(
-            task, descent.budget, scanner, member, entry[LINK], entry[FIRST_RUN]
-        ):
+        if has_budget and not _fits_budget(task, scanner, query, entry[LINK], entry[FIRST_RUN]):
             break
         link = entry[LINK]
         if link >= 0:
             continue
         if segment.file.reads_widely and segment.file.fetched:
             announce_entry(segment, entry, True)
+        if task.peeked_rows and not runs and link == RUN:
+            scanner.nearby.runs[0] = entry[FIRST_RUN]
+            peek(task, scanner.cascade, scanner.nearby, query, subspan(scanner.nearby.runs, 0, 1))
+        scanner.cascade.expected_run = entry[FIRST_RUN]
         scan_run(task, scanner, entry, members)
         runs, rows = runs + 1, rows + end - start
-        if task.defers:
-            defer_survivors(task, descent.budget, scanner, member, start, runs)
-            continue
-        if refiner.mask_words:
-            refine_survivors(task, refiner)
+        finish_scans(task, scanner)
         if _is_time_to_measure(task, query, runs):
-            measure_candidates(task, refiner.measurer, query)
+            measure_candidates(task, measurer, query)
         if task.sweeps:
             has_room = add_seed(seeds, member, number, slot)
             if not has_room or (rows >= task.seed_rows and query.reach.length < UNBOUNDED):
-                measure_candidates(task, refiner.measurer, query)
+                measure_candidates(task, measurer, query)
                 return False
-    if task.defers:
-        finish_deferred(task, descent.budget, refiner, member)
     return True

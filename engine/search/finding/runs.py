@@ -1,27 +1,28 @@
 """The middle of the cascade: scanning a run's sketches for the rows that are worth reading."""
 
-from engine.kernels.bits import bit_survivors_of_four, bit_survivors_of_one
+from engine.kernels.bits import TILE_ROWS
 from engine.kernels.compiler import inline, kernel
 from engine.kernels.lanes import ALL_LANES, LANES, Lanes, at_most, maximum, splat, store_ranked
 from engine.kernels.norms import length_of, reduced_length
 from engine.kernels.scalars import count_ones, lesser
-from engine.kernels.spans import Bytes, Floats, Ints, Longs, as_ints, prefetch, subspan
+from engine.kernels.spans import Bytes, Floats, Ints, as_ints, prefetch, subspan
 from engine.kernels.structs import Struct
-from engine.kernels.tiles import TILE_ROWS, WORDS_AHEAD, survivors_of_four, survivors_of_one
 from engine.pager.ahead import CACHE_LINE
 from engine.pager.counter import SKETCH_PAGES, bits_in_word, count_word_in_order
 from engine.pager.state import Cursor
 from engine.search.admission import allowed_bits, window_bits
-from engine.search.finding.survivors import SURVIVORS_AT_ONCE, Refiner, note_survivors, refine_survivors
-from engine.search.measuring import Measurer, measure_candidates, measure_copies, measure_leaf
+from engine.search.finding.cascade import Cascade, finish_visits
+from engine.search.finding.first_plane import scan_planes
+from engine.search.finding.nearby import Nearby
+from engine.search.finding.tiles import TileScan, measure_survivors, scan_tiles
+from engine.search.measuring import Measurer, measure_candidates, measure_copies, measure_run
 from engine.search.query import Queries, Query
 from engine.search.reach import keep_upper_bounds
 from engine.search.task import HITS, RUN_ROWS, SCAN_SURVIVORS, Task
 from engine.search.watch import note_work
 from engine.segment.pages import read_run, run_pages
 from engine.sketch.grid import grid_distances, grid_step, offsets_from
-from engine.sketch.model import BITS, GRID, NO_SKETCH, PRINCIPAL, Shape
-from engine.sketch.space import UNBOUNDED
+from engine.sketch.model import BITS, GRID, NO_SKETCH
 from engine.trees.nodes import END, FIRST_RUN, IDENTICAL, LINK, START
 
 # The CPU's own prefetcher takes over from here.
@@ -29,26 +30,15 @@ _GRID_BYTES_AHEAD = 1024
 
 
 class Scanner(Struct):
-    refiner: Refiner
+    """The state of each kind of sketch."""
+
+    cascade: Cascade
+    nearby: Nearby
+    tiles: TileScan
     queries: Queries
-    probes: Ints
-    """The codes of every member's probe, `probe_words` apart."""
-    probe_words: int
     offsets: Floats
     """From a query to a grid's lows."""
     cursor: Cursor
-    run: Bytes
-    """The tiles that were scanned last."""
-
-
-@inline
-def has_tiles(shape: Shape) -> bool:
-    return (shape.sketch == PRINCIPAL) | (shape.sketch == BITS)
-
-
-@inline
-def tile_words(shape: Shape) -> int:
-    return TILE_ROWS + shape.coarse_bytes * (TILE_ROWS >> 2)
 
 
 @inline
@@ -87,68 +77,12 @@ def _scan_grid(task: Task, scanner: Scanner, query: Query, run: Bytes, start: in
                 near &= at_most(reduced, limit)
                 if near:
                     estimates = length_of(shape.norm, reduced)
-                    _take_near(task, scanner.refiner.measurer, query, first, near, estimates, error)
+                    _take_near(task, scanner.cascade.measurer, query, first, near, estimates, error)
                     limit = reduced_length(shape.norm, query.reach.length + error)
 
 
 @kernel
-def scan_tile(
-    scanner: Scanner,
-    is_bits: bool,
-    tile: Ints,
-    first: int,
-    allowed: int,
-    members: Ints,
-    masks: Longs,
-    words: int,
-) -> int:
-    """Note each member's survivors in `masks`, from `words` on. Returns the new length."""
-    probes, each = scanner.probes, scanner.probe_words
-    for at in range(0, len(members) & -4, 4):
-        a, b, c, d = members[at], members[at + 1], members[at + 2], members[at + 3]
-        if is_bits:
-            four = bit_survivors_of_four(tile, probes, a * each, b * each, c * each, d * each)
-        else:
-            four = survivors_of_four(tile, probes, a * each, b * each, c * each, d * each)
-        words = note_survivors(masks, words, four[0] & allowed, a, first)
-        words = note_survivors(masks, words, four[1] & allowed, b, first)
-        words = note_survivors(masks, words, four[2] & allowed, c, first)
-        words = note_survivors(masks, words, four[3] & allowed, d, first)
-    for at in range(len(members) & -4, len(members)):
-        start = members[at] * each
-        one = bit_survivors_of_one(tile, probes, start) if is_bits else survivors_of_one(tile, probes, start)
-        words = note_survivors(masks, words, one & allowed, members[at], first)
-    return words
-
-
-@inline
-def _scan_tiles(task: Task, scanner: Scanner, run: Ints, start: int, end: int, members: Ints) -> None:
-    shape, refiner = task.segment.model.shape, scanner.refiner
-    words = tile_words(shape)
-    for first in range(start, end, TILE_ROWS):
-        allowed = allowed_bits(task.filter, first, end)
-        if allowed:
-            tile = subspan(run, ((first - start) >> 6) * words, words)
-            # For a lone query, the scan itself asks for all but the biases.
-            for line in range(0, TILE_ROWS if len(members) < 4 else words, CACHE_LINE >> 2):
-                prefetch(tile, line + WORDS_AHEAD)
-            refiner.mask_words = scan_tile(
-                scanner,
-                shape.sketch == BITS,
-                tile,
-                first,
-                allowed,
-                members,
-                refiner.masks,
-                refiner.mask_words,
-            )
-            needs_reach = scanner.queries[members[0]].reach.length == UNBOUNDED and not task.defers
-            if refiner.mask_words >= SURVIVORS_AT_ONCE or needs_reach:
-                refine_survivors(task, refiner)
-
-
-@kernel
-def share_scan(queries: Queries, members: Ints, first_page: int, last_page: int, rows: int) -> None:
+def _share_scan(queries: Queries, members: Ints, first_page: int, last_page: int, rows: int) -> None:
     """Count, for each of these members, sketches that were read once for all."""
     for word in range(first_page >> 6, (last_page >> 6) + 1):
         bits = bits_in_word(word, first_page, last_page)
@@ -159,27 +93,40 @@ def share_scan(queries: Queries, members: Ints, first_page: int, last_page: int,
         rows = 0
 
 
+@inline
+def finish_scans(task: Task, scanner: Scanner) -> None:
+    """Take the rows that wait in a scan on to their leaves, or to their queries' candidates."""
+    if scanner.cascade.group_count:
+        finish_visits(task, scanner.cascade)
+    if scanner.tiles.mask_words:
+        measure_survivors(task, scanner.tiles, scanner.cascade.measurer)
+
+
 @kernel
 def scan_run(task: Task, scanner: Scanner, entry: Ints, members: Ints) -> None:
     """Look through an entry that has no child, for these members."""
-    segment, measurer, start, end = task.segment, scanner.refiner.measurer, entry[START], entry[END]
-    shape = segment.model.shape
-    note_work(measurer.watch, segment.file, shape.run_bytes * len(members))
-    if has_tiles(shape) and entry[LINK] != IDENTICAL:
-        scanner.run = read_run(segment, scanner.queries[members[0]].tally, scanner.cursor, entry[FIRST_RUN])
-        first_page, last_page = run_pages(segment, entry[FIRST_RUN], 1)
-        share_scan(scanner.queries, members, first_page, last_page, end - start)
-        _scan_tiles(task, scanner, as_ints(scanner.run), start, end, members)
+    segment, measurer, start, end = task.segment, scanner.cascade.measurer, entry[START], entry[END]
+    shape, first = segment.model.shape, scanner.queries[members[0]]
+    if shape.planes and entry[LINK] != IDENTICAL:
+        scan_planes(task, scanner.cascade, entry[FIRST_RUN], start, end, members)
         return
+    note_work(measurer.watch, segment.file, shape.run_bytes * len(members))
+    if shape.sketch == BITS and entry[LINK] != IDENTICAL:
+        run = read_run(segment, first.tally, scanner.cursor, entry[FIRST_RUN])
+        first_page, last_page = run_pages(segment, entry[FIRST_RUN], 1)
+        _share_scan(scanner.queries, members, first_page, last_page, end - start)
+        scan_tiles(task, scanner.tiles, measurer, as_ints(run), start, end, members)
+        return
+    if scanner.cascade.group_count:
+        finish_visits(task, scanner.cascade)
+    rows_end = end if shape.sketch == NO_SKETCH else segment.positions
     for index in range(len(members)):
         query = scanner.queries[members[index]]
         query.tally.counters[RUN_ROWS] += end - start
         if entry[LINK] == IDENTICAL:
-            measure_copies(
-                task, measurer, query, start, end, end if shape.sketch == NO_SKETCH else segment.positions
-            )
+            measure_copies(task, measurer, query, start, end, rows_end)
         elif shape.sketch == GRID:
             run = read_run(segment, query.tally, scanner.cursor, entry[FIRST_RUN])
             _scan_grid(task, scanner, query, run, start, end)
         else:
-            measure_leaf(task, measurer, query, start, end)
+            measure_run(task, measurer, query, start, end, rows_end)

@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
 import engine
 from engine.index import Index
-from engine.search.task import RUN_ROWS
+from engine.sketch.planes import plane_widths
 from tools.benchmark import machine, peers
 from tools.benchmark.race import race
 from tools.benchmark.results import NO_SLOWER, NO_TARGET, Row, Target, amount, duration, figure
@@ -100,19 +101,27 @@ def _sweep_rows(run: Run, name: str, index: Index, threads: int, bandwidth: floa
         call: race([ours], [], work.queries, threads, batch).ours[ours.name]
         for call, batch in BATCHES.items()
     }
+    # A query's pages hold planes that it did not multiply, so both rates are a little high.
+    sketch_bytes = float(np.mean([index.search(query).io.sketch_pages[0] for query in work.queries[:40]]))
+    sketch_bytes *= index.info.block_size
     if threads == 1:
-        scanned = sum(index.search(query).io.counters[0, RUN_ROWS] for query in work.queries[:40]) / 40
-        rate = float(scanned * shape.run_bytes / shape.run_rows / seconds["single"])
-        achieved = f"{figure(scanned)} rows in {duration(seconds['single'])}: {amount(rate)}/s"
+        rate = sketch_bytes / seconds["single"]
+        achieved = f"{amount(sketch_bytes)} of planes in {duration(seconds['single'])}: {amount(rate)}/s"
         run.add(
             Row(
                 f"{name}, single", achieved, f"memory {amount(bandwidth)}/s", 100 * rate / bandwidth, unit="%"
             )
         )
     if limit := run.once(("byte products", threads), partial(machine.byte_product_rate, threads)):
-        scanned = index.search(work.queries, threads=threads).io.counters[:, RUN_ROWS].mean()
-        rate = float(scanned * shape.coarse_bytes / seconds["batch"])
-        achieved = f"{figure(scanned)} rows × {shape.coarse_bytes} bytes: {figure(rate / 1e9)} G/s"
+        products = (
+            sketch_bytes
+            * shape.plane_axes
+            * shape.run_rows
+            / shape.run_bytes
+            * max(shape.planes / len(plane_widths(shape)), 1)
+        )
+        rate = products / seconds["batch"]
+        achieved = f"{figure(products)} products: {figure(rate / 1e9)} G/s"
         beside = f"byte multiply-adds {figure(limit / 1e9)} G/s"
         run.add(Row(f"{name}, batch, {on_threads(threads)}", achieved, beside, 100 * rate / limit, unit="%"))
 
