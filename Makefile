@@ -11,7 +11,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 TESTS_WITH_FRAMES = $(shell grep -rlE '^ *(import|from) (pandas|polars)' tests --include='test_*.py')
 
-.PHONY: demo test test-lowest lint
+.PHONY: demo test test-sklearn test-lowest lint
 
 demo: $(VENV)/.core
 	$(BIN)/nearpage demo
@@ -20,6 +20,10 @@ demo: $(VENV)/.core
 test: $(VENV)/.test
 	$(BIN)/python -c "import engine; engine.warmup()"
 	$(ONE_THREAD) $(BIN)/python $(PYTEST) $(ARGS)
+
+# scikit-learn's own tests of its neighbours estimators, run on ours.
+test-sklearn: $(VENV)/.test
+	$(BIN)/python -m tools.sklearn_tests $(ARGS)
 
 # On the lowest versions that pyproject.toml allows. Only the tests that import pandas or Polars get them.
 test-lowest: $(LOWEST)/plain/.ready $(LOWEST)/frames/.ready

@@ -99,8 +99,7 @@ def build(
     if are_labels(clustering):
         (source, given), clustering = labelled(source, clustering), GIVEN
     named = type(clusterer).__name__ if clusterer is not None else clustering
-    settings = _settings(source, metric, tree, named, block_size, sketches, seed)
-    settings = with_parameters(settings, scales, metric_params)
+    settings = settings_for(source, metric, metric_params, scales, tree, named, block_size, sketches, seed)
     with reporting(progress) as report:
         options = BuildOptions(budget, thread_count(threads), report, clusterer, given)
         create_index(path, source, settings, options, overwrite=switch(overwrite, "overwrite"))
@@ -139,8 +138,9 @@ def create(
         raise InvalidInputError(f"dimensions must be at most {MAX_DIMENSIONS:,}, not {dimensions:,}")
     stored = stored_type(("uint8" if packs_bits(metric) else "float64") if dtype is None else dtype)
     source = open_rows(np.empty((0, dimensions), stored), budget := parse_memory(memory))
-    settings = _settings(source, metric or "euclidean", tree, clustering, block_size, sketches, seed)
-    settings = with_parameters(settings, scales, metric_params)
+    settings = settings_for(
+        source, metric or "euclidean", metric_params, scales, tree, clustering, block_size, sketches, seed
+    )
     settings = replace(settings, rounds=dtype is not None and stored.kind == "f")
     exist_ok, size = switch(exist_ok, "exist_ok"), None if cache is None else parse_size(cache, "cache")
     if not is_index(path):
@@ -178,17 +178,19 @@ def _check_choices(tree: str, metric: Any, clustering: str | None) -> None:
         one_of(clustering, "clustering", CLUSTERINGS)
 
 
-def _settings(
+def settings_for(
     source: Source,
     metric: Any,
-    tree: str,
-    clustering: str | None,
-    block_size: int | str | None,
-    sketches: bool,
-    seed: int,
+    metric_params: Any = None,
+    scales: Any = None,
+    tree: str = "ctree",
+    clustering: str | None = "auto",
+    block_size: int | str | None = None,
+    sketches: bool = True,
+    seed: int = 0,
 ) -> Settings:
     requested_block_size = None if block_size is None else parse_size(block_size, "block_size")
-    return Settings(
+    settings = Settings(
         dimensions=source.dimensions,
         dtype=source.dtype.name,
         block_size=choose_block_size(requested_block_size, source.dimensions * source.dtype.itemsize),
@@ -199,3 +201,4 @@ def _settings(
         seed=whole_number(seed, "seed", least=0) % 2**32,
         function=function_of(metric) if callable(metric) else None,
     )
+    return with_parameters(settings, scales, metric_params)
