@@ -5,6 +5,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from scipy import sparse
 from sklearn import config_context, get_config, neighbors
 from sklearn.base import clone
 from sklearn.cluster import DBSCAN
+from sklearn.exceptions import EfficiencyWarning
 from sklearn.manifold import TSNE, Isomap
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
@@ -20,7 +22,7 @@ from threadpoolctl import threadpool_limits
 import engine
 from engine import sklearn as ours
 
-NAMES = ["NearestNeighbors", "KNeighborsTransformer", "RadiusNeighborsTransformer"]
+NAMES = [name for name in ours.__all__ if hasattr(neighbors, name)]
 RANDOM = np.random.default_rng(0)
 X, QUERIES = RANDOM.normal(size=(200, 4)), RANDOM.normal(size=(30, 4))
 
@@ -52,19 +54,22 @@ def test_estimator_checks(name):
     "parameters",
     [
         *({"metric": name} for name in ("l1", "cityblock", "l2", "infinity", "sqeuclidean", "cosine")),
-        *({"p": p} for p in (1, 2.0, np.inf)),
+        {"metric": "correlation"},
+        *({"metric": "mahalanobis", "metric_params": {name: np.eye(4) + 0.3}} for name in ("V", "VI")),
+        {"metric": numba.njit(lambda a, b: np.abs(a - b).sum())},
+        *({"p": p} for p in (1, 2.0, 2.7, np.inf)),
         {"p": None, "metric_params": {"p": 1}},
         {"metric": "seuclidean", "metric_params": {"V": np.array([1, 4, 0.5, 9])}},
         {"metric": "haversine"},
         {"n_jobs": -1, "algorithm": "kd_tree", "leaf_size": 3},
     ],
-    ids=str,
+    ids=lambda parameters: " ".join(parameters),
 )
 def test_same_neighbours(parameters):
     is_sphere = parameters.get("metric") == "haversine"
     rows, queries = (np.tanh(each[:, :2]) if is_sphere else each for each in (X, QUERIES))
     model, peer = both(rows=rows, radius=0.7, **parameters)
-    assert model.effective_metric_ == peer.effective_metric_
+    assert model.index_ is not None and model.effective_metric_ == peer.effective_metric_
     assert model.effective_metric_params_.keys() == peer.effective_metric_params_.keys()
     for asked in (queries, None):
         for got, expected in zip(model.kneighbors(asked), peer.kneighbors(asked), strict=True):
@@ -74,6 +79,33 @@ def test_same_neighbours(parameters):
             assert (got.dtype, got.shape) == (object, expected.shape)
             assert list(map(len, got)) == list(map(len, expected))
             np.testing.assert_allclose(np.hstack(got), np.hstack(expected), atol=1e-12, strict=True)
+
+
+def test_jaccard_takes_whatever_is_not_zero_for_true():
+    model, peer = both(
+        rows=np.tile(X, 5).clip(0) * (RANDOM.random((200, 20)) < 0.7), metric="jaccard", algorithm="ball_tree"
+    )
+    assert model.index_.info.dimensions == 3
+    np.testing.assert_allclose(model.kneighbors()[0], peer.kneighbors()[0])
+
+
+@pytest.mark.parametrize("weights", ["uniform", "distance"])
+@pytest.mark.parametrize("name", ["KNeighborsClassifier", "KNeighborsRegressor"])
+def test_predictions_come_from_the_index(name, weights):
+    targets = (X[:, 0] > 0) + 2 * (X[:, 1] > 0)
+    model, peer = (getattr(each, name)(3, weights=weights).fit(X, targets) for each in (ours, neighbors))
+    for method in {"predict", "predict_proba"} & set(dir(peer)):
+        before = model.index_.io.queries
+        np.testing.assert_allclose(getattr(model, method)(QUERIES), getattr(peer, method)(QUERIES))
+        assert model.index_.io.queries == before + len(QUERIES)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(model)).predict(None), peer.predict(None))
+
+
+def test_outlier_factors():
+    model, peer = both("LocalOutlierFactor", novelty=True)
+    assert model.index_.io.queries == len(X)
+    np.testing.assert_allclose(model.negative_outlier_factor_, peer.negative_outlier_factor_)
+    np.testing.assert_allclose(model.score_samples(QUERIES), peer.score_samples(QUERIES))
 
 
 def test_hamming_is_a_share_of_the_features():
@@ -90,7 +122,7 @@ def test_same_graphs(mode):
     for queries in (QUERIES, None, X):
         assert_same_graph(*(each.kneighbors_graph(queries, 3, mode) for each in (model, peer)))
         assert_same_graph(*(each.radius_neighbors_graph(queries, 0.8, mode) for each in (model, peer)))
-    for name in NAMES[1:]:
+    for name in ("KNeighborsTransformer", "RadiusNeighborsTransformer"):
         model, peer = both(name, mode=mode)
         assert_same_graph(model.fit_transform(X), peer.fit_transform(X))
         assert model.get_feature_names_out().tolist() == peer.get_feature_names_out().tolist()
@@ -137,15 +169,39 @@ def test_pipelines(name, parameters, consumer):
 
 
 @pytest.mark.parametrize(
+    ("rows", "parameters"),
+    [
+        (sparse.csr_array(X), {}),
+        (np.abs(X @ X.T), {"metric": "precomputed"}),
+        (X, {"metric": "canberra"}),
+        (X[:30], {"metric": lambda a, b: abs(a[0] - b[0])}),
+        (X, {"metric_params": {"w": np.arange(4)}}),
+        (X.round(), {"metric": "hamming"}),
+        (X * (np.arange(200) > 0)[:, None], {"metric": "cosine"}),
+    ],
+    ids=["sparse", "precomputed", "canberra", "plain function", "weights", "not binary", "a zero vector"],
+)
+def test_what_an_index_cannot_help_with_goes_to_scikit_learn(tmp_path, rows, parameters):
+    with pytest.warns(EfficiencyWarning, match="No index is made"):
+        model = ours.NearestNeighbors(path=tmp_path / "rows.idx", **parameters).fit(rows)
+    assert model.index_ is None and not os.listdir(tmp_path)
+    peer = neighbors.NearestNeighbors(**parameters).fit(rows)
+    np.testing.assert_array_equal(model.kneighbors(), peer.kneighbors())
+
+
+def test_so_do_queries_that_an_index_cannot_take():
+    model, peer = both(metric="cosine")
+    for queries in (np.eye(2, 4, 3), sparse.csr_array(QUERIES)):
+        np.testing.assert_array_equal(model.kneighbors(queries), peer.kneighbors(queries))
+        assert_same_graph(*(each.radius_neighbors_graph(queries, 0.2, "distance") for each in (model, peer)))
+
+
+@pytest.mark.parametrize(
     ("parameters", "message"),
     [
-        ({"p": 3}, "1, 2 or infinity"),
-        ({"metric": "precomputed"}, "metric must be"),
-        ({"metric": max}, "metric must be"),
-        ({"metric": "seuclidean"}, "variances"),
-        ({"metric": "haversine"}, "radians"),
-        ({"metric": "hamming"}, "0 or 1"),
-        ({"metric_params": {"w": [1, 2, 3, 4]}}, "'w'"),
+        ({"metric": "inner_product"}, "'metric' parameter"),
+        ({"metric": "cosine", "algorithm": "kd_tree"}, "not valid"),
+        ({"metric": "haversine"}, "2 dimensions"),
         ({"n_neighbors": 0}, "n_neighbors"),
         ({"radius": -1}, "radius"),
         ({"path": 3}, "path"),
@@ -153,7 +209,7 @@ def test_pipelines(name, parameters, consumer):
     ids=str,
 )
 def test_unusable_parameters_are_refused(parameters, message):
-    with pytest.raises(engine.InvalidInputError, match=message):
+    with pytest.raises(ValueError, match=message):
         ours.NearestNeighbors(**parameters).fit(X)
 
 
@@ -167,15 +223,13 @@ def test_misuse_raises_what_scikit_learn_does():
         ]:
             with pytest.raises(ValueError, match=message):
                 call()
-    with pytest.raises(TypeError, match="dense"):
-        ours.NearestNeighbors().fit(sparse.csr_array(X))
 
 
 def test_a_failed_fit_leaves_the_last_one():
     model = ours.NearestNeighbors(metric="cosine").fit(X)
     expected = model.kneighbors(QUERIES)
-    with pytest.raises(engine.InvalidInputError, match="zero vector"):
-        model.fit(np.zeros((9, 2)))
+    with pytest.raises(engine.InvalidInputError, match="1e"):
+        model.fit(np.full((9, 2), 1e200))
     np.testing.assert_array_equal(model.kneighbors(QUERIES), expected)
 
 
@@ -261,5 +315,7 @@ def test_fit_takes_a_fitted_estimator_or_tree(metric):
     ):
         distances, _ = ours.NearestNeighbors(metric=metric).fit(fitted).kneighbors(samples)
         np.testing.assert_allclose(distances, expected, atol=1e-12)
+    theirs = neighbors.NearestNeighbors(metric=metric).fit(ours.NearestNeighbors(metric=metric).fit(samples))
+    np.testing.assert_allclose(theirs.kneighbors(samples)[0], expected, atol=1e-12)
     with pytest.raises(ValueError, match="not fitted"):
         ours.NearestNeighbors().fit(ours.NearestNeighbors())

@@ -200,16 +200,8 @@ def molecules() -> np.ndarray:
     from rdkit.Chem.rdFingerprintGenerator import GetMorganGenerator
 
     with tempfile.TemporaryDirectory() as scratch:
-        download = [
-            "download",
-            "--quiet",
-            "--no-deps",
-            "--only-binary=:all:",
-            "--dest",
-            scratch,
-            "molsets==0.3.1",
-        ]
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", scratch]
+        subprocess.run([sys.executable, "-m", "pip", *download, "molsets==0.3.1"], check=True)
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
             smiles = gzip.decompress(wheel.read("moses/dataset/data/test.csv.gz")).decode().split()[1:]
     fingerprint = GetMorganGenerator(radius=2, fpSize=2048).GetFingerprintAsNumPy

@@ -10,6 +10,7 @@ import typer
 
 import engine
 from engine.cli import changing, comparing, demo, inspecting, jobs, listing, pairs, querying, updating
+from engine.cli.metrics import FUNCTION, FunctionName, load_function
 from engine.cli.terminal import say
 from engine.system import console
 
@@ -34,6 +35,12 @@ _ADVICE = {
     r"(?<=uild it with )attributes=": "--attributes",
     r"missing='drop' or 'mean' \(--missing\)": "--missing drop or --missing mean",
     r"scales=other\.info\.scales": "--scales, as `info --json` gives them for the other",
+    r"metric_params=other\.info\.metric_params": "--metric-param, as `info --json` gives it for the other",
+    r'metric_params=\{"VI": matrix\}': "--metric-param VI=FILE",
+    r"metric_params": "--metric-param",
+    r"engine\.open\(path, metric=function\)": "nearpage --function FILE.py:NAME COMMAND",
+    r"leave metric= out": "leave --function out",
+    r'tree="vptree"': "--tree vptree",
 }
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -54,11 +61,13 @@ for _panel, _commands in _PANELS.items():
 def _start(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    function: FunctionName = None,
 ) -> None:
     """Exact nearest-neighbour and radius search on data larger than memory."""
     if version:
         print(f"nearpage {engine.__version__}")
         raise typer.Exit
+    FUNCTION.set(None if function is None else load_function(function))
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
 

@@ -11,8 +11,9 @@ from typer import Argument, Option
 import engine
 from engine.arguments import parse_memory
 from engine.cli import options as shared
+from engine.cli.metrics import MetricParam, metric_settings
 from engine.cli.opening import open_index
-from engine.cli.options import UsageError, exactly_one, lines_of, listed_ids, numbers, text_options
+from engine.cli.options import UsageError, exactly_one, lines_of, listed_ids, text_options
 from engine.cli.terminal import byte_size, counted, duration, print_json, say
 from engine.settings import CLUSTERINGS, METRICS, STORED_TYPES, TREES
 
@@ -30,6 +31,7 @@ def build(
     dtype: Annotated[str | None, _choice(STORED_TYPES, "Store as this type: ")] = None,
     block_size: Annotated[str | None, Option(metavar="SIZE", help="A multiple of 512 bytes.")] = None,
     sketches: Annotated[bool, Option(help="Without them, a plain tree.")] = True,
+    metric_param: MetricParam = None,
     scales: Annotated[str | None, Option(metavar="LIST", help="For seuclidean: each column's unit.")] = None,
     memory: shared.Memory = "1GB",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an index, atomically.")] = False,
@@ -61,12 +63,11 @@ def build(
         "missing": missing,
     }
     settings: dict[str, Any] = {
-        "metric": metric,
+        **metric_settings(metric, metric_param, scales),
         "tree": tree,
         "clustering": clustering,
         "block_size": block_size,
         "sketches": sketches,
-        "scales": None if scales is None else numbers(scales, "--scales"),
         "memory": memory,
         "overwrite": overwrite,
         "seed": seed,
@@ -94,12 +95,13 @@ def build(
 def create(
     index: Annotated[Path, Argument(metavar="INDEX", help="The folder to make.")],
     dimensions: Annotated[int, Option(min=1, metavar="D", help="The numbers in a row.")],
-    metric: Annotated[str, _choice(METRICS)] = "euclidean",
+    metric: Annotated[str | None, _choice(METRICS, "By default euclidean: ")] = None,
     dtype: Annotated[str | None, _choice(STORED_TYPES, "Round added floats to this type: ")] = None,
     tree: Annotated[str, _choice(TREES)] = "ctree",
     clustering: Annotated[str, _choice(CLUSTERINGS, "The top level: ")] = "auto",
     block_size: Annotated[str | None, Option(metavar="SIZE", help="A multiple of 512 bytes.")] = None,
     sketches: Annotated[bool, Option(help="Without them, a plain tree.")] = True,
+    metric_param: MetricParam = None,
     scales: Annotated[str | None, Option(metavar="LIST", help="For seuclidean: each column's unit.")] = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="For sampling and clustering.")] = 0,
     exist_ok: Annotated[bool, Option("--exist-ok", help="Accept an index with these settings.")] = False,
@@ -110,13 +112,12 @@ def create(
         dimensions,
         dtype=dtype,
         exist_ok=exist_ok,
-        metric=metric,
         tree=tree,
         clustering=clustering,
         block_size=block_size,
         sketches=sketches,
-        scales=None if scales is None else numbers(scales, "--scales"),
         seed=seed,
+        **metric_settings(metric, metric_param, scales),
     ) as opened:
         info = opened.info
     say(f"{index} has {counted(info.rows, 'row')} of {info.dimensions:,} {info.dtype}, {info.metric}")

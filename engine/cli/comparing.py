@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 import engine
 from engine.cli import options as shared
-from engine.cli.options import UsageError, numbers, refuse_with, text_options
+from engine.cli.metrics import MetricParam, metric_settings
+from engine.cli.options import UsageError, refuse_with, text_options
 from engine.cli.output import is_standard_output, require_named_columns, result_writer
 from engine.cli.terminal import byte_size, duration, percentage, print_table, printable, say
 
@@ -71,6 +72,7 @@ def compare(
     threads: Annotated[str | None, _list("By default, every core.")] = None,
     seed: Annotated[str | None, _list("For the builds.")] = None,
     memory: Annotated[str | None, _list("What each build may use.")] = None,
+    metric_param: MetricParam = None,
     scales: Annotated[str | None, Option(metavar="LIST", help="For seuclidean: each column's unit.")] = None,
     output: shared.Output = None,
     format: shared.Format = None,
@@ -102,7 +104,7 @@ def compare(
         "missing": missing,
     }
     settings |= {"ids": id_column, "keys": key_column, "attributes": attributes}
-    settings["scales"] = None if scales is None else numbers(scales, "--scales")
+    settings |= metric_settings(settings.get("metric"), metric_param, scales)
 
     from engine import plots
 

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 
 import engine
 from engine.cli import options as shared
+from engine.cli.metrics import FUNCTION
 from engine.cli.opening import open_index
 from engine.cli.output import destination, is_on_screen, require_named_columns, result_writer, write_with_keys
 from engine.cli.terminal import byte_size, counted, print_json, print_table, printable, say
@@ -32,6 +33,8 @@ def _facts(info: Info, coordinates: list[str] | None) -> dict[str, str]:
         "dtype": info.dtype.name,
         "metric": info.metric,
         "scales": listing([f"{scale:.6g}" for scale in info.scales or ()]),
+        "p": f"{info.metric_params['p']:g}" if "p" in info.metric_params else "",
+        "period": listing([f"{period:g}" for period in info.metric_params.get("period", ())]),
         "keys": "yes" if info.has_keys else "no",
         "attributes": listing(info.attributes),
         "tree": f"{info.tree}, height {info.height}",
@@ -72,7 +75,10 @@ def verify(index: shared.IndexPath, as_json: shared.Json = False) -> None:
     with reporting(True) as progress:
         if progress:
             progress("verifying", 0, None)
-        report = (engine.distributed if engine.distributed.is_sharded(index) else engine).verify(index)
+        is_sharded = engine.distributed.is_sharded(index)
+        report = (
+            engine.distributed.verify(index) if is_sharded else engine.verify(index, metric=FUNCTION.get())
+        )
     if as_json:
         print_json({"ok": report.ok, "problems": report.problems})
     else:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import engine
+from engine.cli.metrics import FUNCTION
 from engine.errors import InvalidInputError, NotAnIndexError
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 def open_index(path: Path, **options: Any) -> engine.Index:
     """An ordinary index. `options` are those of `engine.open`."""
     try:
-        return engine.open(path, **options)
+        return engine.open(path, metric=FUNCTION.get(), **options)
     except NotAnIndexError:
         if not engine.distributed.is_sharded(path):
             raise

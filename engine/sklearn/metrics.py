@@ -50,8 +50,9 @@ class Translation:
         options = _options(metric, {name: value for name, value in parameters.items() if value is not None})
         if options is None or (first := _as_rows(samples[:1], options["metric"])) is None:
             return None
+        source = open_source(first)
         try:
-            return cls(settings_for(open_source(first), **options), samples.shape[1], samples.dtype)
+            return cls(settings_for(source, **options), samples.shape[1], samples.dtype)
         except InvalidInputError:
             return None
 

@@ -104,9 +104,7 @@ class _Indexed(BaseEstimator):  # type: ignore[misc]
             if not self._fit_index(samples := _samples_of(X), y):
                 super()._fit(samples, y)
                 if self.path is not None:
-                    message = (
-                        f"An index cannot help with this metric or input, so none is made at {self.path}"
-                    )
+                    message = f"No index is made at {self.path}: it cannot help with this metric or input"
                     warnings.warn(message, EfficiencyWarning, stacklevel=4)
         except BaseException:
             # Validation has already noted the new features, which the old index does not have.

@@ -254,6 +254,21 @@ def test_fewer_rows_than_shards(client, tmp_path, count):
     assert_builds_alike(client, tmp_path, tmp_path / "rows.npy")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"metric": "mahalanobis"}, {"metric_params": {"period": [1, 2, np.inf]}}, {"metric": "tanimoto"}],
+)
+def test_shards_share_a_metrics_parameters(client, tmp_path, options):
+    rows = np.random.default_rng(0).normal(size=(900, 3)) * np.linspace(1, 5, 900)[:, None]
+    np.save(tmp_path / "rows.npy", rows := rows.view(np.uint8) if "tanimoto" in options.values() else rows)
+    with distributed.build(
+        tmp_path / "many", tmp_path / "rows.npy", client=client, shards=3, **options
+    ) as many:
+        one = engine.build(tmp_path / "one", rows, **options)
+        for ours, expected in zip(many.search(rows[:40], 5), one.search(rows[:40], 5), strict=True):
+            np.testing.assert_allclose(ours, expected, rtol=1e-12)
+
+
 def test_shards_share_scales(client, tmp_path):
     rows = ROWS * np.linspace(1, 50, COUNT)[:, None]
     np.save(tmp_path / "rows.npy", rows)

@@ -25,8 +25,10 @@ def run(tmp_path, monkeypatch):
 
 def workload(run, metric="euclidean"):
     data = datasets.clustered(640, 16)
-    if metric == "hamming":
+    if metric in ("hamming", "jaccard"):
         data = np.packbits(data > 0, axis=1)
+    if metric == "periodic":
+        data = data * 40 % 100
     return run.workload(data[:, :2].astype(float) * 10 if metric == "haversine" else data, metric)
 
 
@@ -36,13 +38,21 @@ def all_distances(work):
         return 6371.0088 * haversine_distances(np.radians(queries), np.radians(rows))
     if work.metric == "hamming":
         return np.bitwise_count(work.queries[:, None] ^ work.rows).sum(axis=2, dtype=float)
+    if work.metric == "jaccard":
+        return cdist(*(np.unpackbits(each, axis=1) for each in (work.queries, work.rows)), "jaccard")
+    if work.metric == "periodic":
+        return np.linalg.norm((queries[:, None] - rows + 50) % 100 - 50, axis=2)
     if work.metric == "inner_product":
         return -queries @ rows.T
-    options = {"V": rows.var(axis=0)} if work.metric == "seuclidean" else {}
+    options = {
+        "seuclidean": {"V": rows.var(axis=0)},
+        "mahalanobis": {"VI": np.linalg.inv(np.cov(rows.T))},
+        "minkowski": {"p": 3},
+    }.get(work.metric, {})
     return cdist(queries, rows, work.metric.replace("manhattan", "cityblock"), **options)
 
 
-@pytest.mark.parametrize("metric", command.engine.METRICS)
+@pytest.mark.parametrize("metric", [*command.engine.METRICS, "periodic"])
 def test_the_truth_agrees_with_scipy_and_every_peer_finds_it(run, metric):
     work = workload(run, metric)
     distances = all_distances(work)

@@ -1,6 +1,7 @@
 """The exact peers that search in memory. One that is not installed is left out."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from functools import cache, partial
 from importlib import import_module
@@ -13,6 +14,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from tools.benchmark.race import Contender
 from tools.benchmark.run import Run
+from tools.benchmark.truth import MINKOWSKI_P, PERIOD
 from tools.benchmark.workload import Workload
 from tools.datasets import appearing
 
@@ -22,7 +24,8 @@ MOST_PANORAMA_ROWS = 2_000_000
 PANORAMA_LEVELS, PANORAMA_BLOCK = 8, 512
 # Matrix products gain from a batch up to their block of 4,096 queries. Other peers take each query alone.
 PRODUCT_BATCH, JOB_BATCH, THREAD_BATCH = 4096, 512, 32
-_MINKOWSKI = {"manhattan": 1.0, "chebyshev": np.inf}
+_MINKOWSKI = {"manhattan": 1.0, "chebyshev": np.inf, "minkowski": MINKOWSKI_P}
+_MAPPED = ("cosine", "correlation", "seuclidean", "mahalanobis", "haversine")
 
 Query = Callable[[np.ndarray, Any], Any]
 
@@ -60,8 +63,11 @@ def faiss_index(rows: np.ndarray, recipe: str, metric: str = "euclidean", train_
         "chebyshev": faiss.METRIC_Linf,
         "inner_product": faiss.METRIC_INNER_PRODUCT,
         "cosine": faiss.METRIC_INNER_PRODUCT,
+        "correlation": faiss.METRIC_INNER_PRODUCT,
+        "minkowski": faiss.METRIC_Lp,
     }
     index = faiss.index_factory(rows.shape[1], recipe, codes.get(metric, faiss.METRIC_L2))
+    index.metric_arg = MINKOWSKI_P
     index.train(rows[::train_on_every])
     index.add(rows)
     return index
@@ -118,7 +124,8 @@ def faiss_peers(run: Run, work: Workload, **options: Any) -> Iterator[Peer]:
 
 
 def scipy_tree(run: Run, work: Workload) -> Any:
-    return run.once((work.key, "cKDTree"), lambda: cKDTree(points_of(run, work)))
+    box = PERIOD if work.metric == "periodic" else None
+    return run.once((work.key, "cKDTree"), lambda: cKDTree(points_of(run, work), boxsize=box))
 
 
 def scipy_peer(run: Run, work: Workload, threads: int) -> Peer:
@@ -153,7 +160,7 @@ def napf_peer(run: Run, work: Workload, threads: int) -> Peer:
 def sklearn_peer(run: Run, work: Workload, threads: int, algorithm: str = "auto") -> Peer:
     points = points_of(run, work)
     metric = work.metric if work.metric in _MINKOWSKI else "euclidean"
-    model = NearestNeighbors(algorithm=algorithm, metric=metric)
+    model = NearestNeighbors(algorithm=algorithm, metric=metric, p=MINKOWSKI_P)
     model = run.once((work.key, "scikit-learn", algorithm), lambda: model.fit(points))
     threaded = copy(model).set_params(n_jobs=threads)
 
@@ -178,7 +185,37 @@ def _hamming_peers(run: Run, work: Workload) -> Iterator[Peer]:
         yield Peer("Faiss BinaryFlat", PRODUCT_BATCH, index.search)
 
 
+def _jaccard_peers(work: Workload, threads: int) -> Iterator[Peer]:
+    """FPSim2's compiled search, without the Python around it, and with the queries shared among threads."""
+    if (library := optional("FPSim2.FPSim2lib")) is None:
+        return
+
+    def records(rows: np.ndarray) -> np.ndarray:
+        words = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 8))).view(np.uint64)
+        numbers = np.arange(len(rows), dtype=np.uint64)
+        return np.column_stack([numbers, words, np.bitwise_count(words).sum(axis=1, dtype=np.uint64)])
+
+    table, tanimoto = records(work.rows), optional("FPSim2.io.chem").METRICS["tanimoto"]
+    table = table[np.argsort(table[:, -1])]
+
+    def search(queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        def top(query: np.ndarray) -> Any:
+            return library.GenericSearch(query, table, 0.0, k, tanimoto, 0, len(table))
+
+        with ThreadPoolExecutor(threads) as pool:
+            hits = np.stack(list(pool.map(top, records(queries))))
+        return 1 - hits["coeff"], hits["mol_id"]
+
+    yield Peer("FPSim2", THREAD_BATCH, search)
+
+
 def all_peers(run: Run, work: Workload, threads: int) -> Iterator[Peer]:
+    if work.metric == "periodic":
+        yield scipy_peer(run, work, threads)
+        return
+    if work.metric == "jaccard":
+        yield from _jaccard_peers(work, threads)
+        return
     if work.metric == "hamming":
         yield from _hamming_peers(run, work)
         return
@@ -193,15 +230,13 @@ def all_peers(run: Run, work: Workload, threads: int) -> Iterator[Peer]:
     if is_narrow and work.metric not in _MINKOWSKI and (pykdtree := optional("pykdtree.kdtree")):
         tree = run.once((work.key, "pykdtree"), lambda: pykdtree.KDTree(points))
         yield Peer("pykdtree", THREAD_BATCH, tree.query)
-    if is_narrow and work.metric != "chebyshev" and optional("napf"):
+    if is_narrow and work.metric not in ("chebyshev", "minkowski") and optional("napf"):
         yield napf_peer(run, work, threads)
 
 
 def contender(peer: Peer, work: Workload, ask: Query, argument: Any) -> Contender:
     """Queries that the peer cannot take as they are are converted inside its time."""
-    if work.metric in ("cosine", "seuclidean", "haversine") or (
-        work.metric != "hamming" and work.queries.dtype != np.float32
-    ):
+    if work.metric in _MAPPED or work.queries.dtype not in (np.float32, np.uint8):
         mapped = work.space.mapped
         return Contender(
             peer.name,

@@ -13,13 +13,23 @@ from tools.datasets import on_sphere, unit_length
 F = TypeVar("F", bound=Callable[..., Any])
 
 EARTH_RADIUS = 6371.0088
-SQUARES, ABSOLUTES, GREATEST, PRODUCTS = range(4)
+MINKOWSKI_P, PERIOD = 3, 100.0
+SQUARES, ABSOLUTES, GREATEST, PRODUCTS, CUBES, WRAPPED, SHARES, UNSHARED_BITS = range(8)
 _SUMS = {"manhattan": ABSOLUTES, "hamming": ABSOLUTES, "chebyshev": GREATEST, "inner_product": PRODUCTS}
+_SUMS |= {"minkowski": CUBES, "periodic": WRAPPED, "canberra": SHARES, "jaccard": UNSHARED_BITS}
 _CHUNK_VALUES, _CACHED_VALUES = 1 << 22, 1 << 15
 
 
 def compiled(function: F) -> F:
     return cast(F, njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"})(function))
+
+
+@compiled
+def _ones(word: int) -> int:
+    count = 0
+    while word:
+        word, count = word & (word - 1), count + 1
+    return count
 
 
 @compiled
@@ -35,6 +45,23 @@ def _sums(kind: int, rows: np.ndarray, query: np.ndarray, sums: np.ndarray) -> N
         elif kind == GREATEST:
             for axis in range(len(query)):
                 total = max(total, abs(rows[row, axis] - query[axis]))
+        elif kind == CUBES:
+            for axis in range(len(query)):
+                total += abs(rows[row, axis] - query[axis]) ** MINKOWSKI_P
+        elif kind == WRAPPED:
+            for axis in range(len(query)):
+                gap = rows[row, axis] - query[axis]
+                total += (gap - PERIOD * np.rint(gap / PERIOD)) ** 2
+        elif kind == SHARES:
+            for axis in range(len(query)):
+                size = abs(rows[row, axis]) + abs(query[axis])
+                total += abs(rows[row, axis] - query[axis]) / size if size else 0.0
+        elif kind == UNSHARED_BITS:
+            shared = either = 0
+            for axis in range(len(query)):
+                a, b = int(rows[row, axis]), int(query[axis])
+                shared, either = shared + _ones(a & b), either + _ones(a | b)
+            total = 1 - shared / either if either else 0.0
         else:
             for axis in range(len(query)):
                 total -= rows[row, axis] * query[axis]
@@ -79,25 +106,37 @@ class Space:
         if metric == "seuclidean" and rows is not None:
             deviations = rows.std(axis=0, dtype=np.float64)
             self._scales = np.where(deviations > 0, deviations, 1)
+        if metric == "mahalanobis" and rows is not None:
+            self._whitening = np.linalg.cholesky(np.linalg.inv(np.cov(rows.T, dtype=np.float64)))
 
     def mapped(self, rows: np.ndarray) -> np.ndarray:
         """In the rows' own precision. The peers index these too, for metrics that they lack."""
         if self.metric == "seuclidean":
             return np.asarray(rows / self._scales.astype(rows.dtype))
-        if self.metric == "cosine":
-            return unit_length(rows)
+        if self.metric == "mahalanobis":
+            return np.asarray(rows @ self._whitening.astype(rows.dtype))
+        if self.metric in ("cosine", "correlation"):
+            return unit_length(rows if self.metric == "cosine" else rows - rows.mean(axis=1, keepdims=True))
         return on_sphere(rows) if self.metric == "haversine" else rows
 
     def points(self, rows: np.ndarray) -> np.ndarray:
+        if self.metric == "jaccard":
+            rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4))).view(np.uint32)
         values = np.unpackbits(rows, axis=1) if self.metric == "hamming" else rows
         return np.ascontiguousarray(self.mapped(values.astype(np.float64)))
 
     def distances(self, sums: np.ndarray) -> np.ndarray:
         if self.metric == "haversine":
             return np.asarray(2 * EARTH_RADIUS * np.arcsin(np.minimum(np.sqrt(sums) / 2, 1)))
-        if self.metric == "cosine":
+        if self.metric in ("cosine", "correlation"):
             return np.asarray(sums / 2)
-        return np.asarray(np.sqrt(sums)) if self.metric in ("euclidean", "seuclidean") else sums
+        if self.metric == "minkowski":
+            return np.asarray(sums ** (1 / MINKOWSKI_P))
+        return (
+            np.asarray(np.sqrt(sums))
+            if self.kind in (SQUARES, WRAPPED) and self.metric != "sqeuclidean"
+            else sums
+        )
 
     def between(self, rows: np.ndarray, queries: np.ndarray) -> np.ndarray:
         """The distance from each row to the query beside it."""
