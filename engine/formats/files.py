@@ -35,14 +35,14 @@ class FileOptions:
 
 def open_path(path: str, options: FileOptions) -> list[Piece]:
     """Read the header of a file, or of each in a folder. Any suffix that is not known means text."""
-    if os.path.isdir(path):
-        from engine.formats.datasets import open_folder
-
-        return [*open_folder(path)]
-    if not os.path.exists(path):
-        raise FileNotFoundError(errno.ENOENT, "No such input file", path)
     if not os.path.isfile(path):
-        raise InvalidInputError(f"{path} is not a regular file. Save a pipe's output first.")
+        if os.path.isdir(path):
+            from engine.formats.datasets import open_folder
+
+            return [*open_folder(path)]
+        if os.path.exists(path):
+            raise InvalidInputError(f"{path} is not a regular file. Save a pipe's output first.")
+        raise FileNotFoundError(errno.ENOENT, "No such input file", path)
     stem, suffix = os.path.splitext(_CROPPED.sub("", path.lower()))
     if compression := _COMPRESSIONS.get(suffix):
         suffix = os.path.splitext(stem)[1]

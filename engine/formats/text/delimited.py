@@ -15,7 +15,7 @@ from engine.formats.chunk import CHUNK_BYTES
 from engine.formats.pieces import Wanted
 from engine.formats.text import cells
 from engine.formats.text.dialect import Sniffed
-from engine.formats.text.lines import BLOCK_BYTES, BOM, CACHED_BYTES, Records, read_ahead
+from engine.formats.text.lines import BLOCK_BYTES, BOM, Records, read_ahead
 from engine.formats.text.quoting import BLANKS, StrayQuoteError, Syntax, is_comment, unquoted
 
 _TEXT, _NOT_UTF8 = pa.string(), b"\xff"
@@ -164,9 +164,9 @@ class Delimited(Sniffed):
         syntax = self._syntax_of(block)
         lines = block.lines[-1] - block.lines[0] + len(block.text(len(block.lines) - 1).splitlines())
         spanning = syntax.quoted and bool(lines > len(block.lines))
-        # Threads share the block in parts that fit a core's cache, unless cells span lines:
+        # Two threads share a long block, the first with a little over half, unless cells span lines:
         # Arrow drops an LF where it cuts after a CR. Nor can they hurry the thread that decompresses.
-        share = max(2 * CACHED_BYTES, _COLUMN_BYTES * len(self.types) // 2)
+        share = max(BLOCK_BYTES, len(block.data)) * 33 // 64
         # A row must fit in a part. One of plain lines that does not is an error, and gets a second attempt.
         share += 0 if block.known_offsets is None else int(np.diff(block.offsets).max())
         share = len(block.data) + len(BOM) if spanning or self._compression else share

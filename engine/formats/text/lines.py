@@ -20,7 +20,7 @@ MAX_RECORD = 16 << 20
 # Smaller blocks cost more calls for each column, and larger ones more page faults.
 BLOCK_BYTES = 2 << 20
 # What a core's cache holds, beside the results of working on it.
-CACHED_BYTES = 1 << 18
+_CACHED_BYTES = 1 << 18
 BOM = "\ufeff".encode()
 
 
@@ -97,8 +97,8 @@ def plain_lines(data: bytearray) -> int:
     if not data.endswith(b"\n") or data[0] <= ord(" "):
         return 0
     codes, count, returns = np.frombuffer(data, np.uint8), 1, b"\r" in data
-    for start in range(0, len(codes), CACHED_BYTES):
-        part = codes[start : start + CACHED_BYTES + 1]
+    for start in range(0, len(codes), _CACHED_BYTES):
+        part = codes[start : start + _CACHED_BYTES + 1]
         ends = part == ord("\n")
         lone_return = returns and ((part[:-1] == ord("\r")) & ~ends[1:]).any()
         if lone_return or (ends[:-1] & (part[1:] <= ord(" "))).any():
