@@ -159,7 +159,7 @@ def _build_and_change(
     return live
 
 
-def _write_index(path: Path, recipe: Recipe) -> None:
+def write_index(path: Path, recipe: Recipe) -> None:
     random, (rows, columns) = np.random.default_rng(0), recipe.shape
     vectors = _vectors(recipe, random)
     ids = random.permutation(rows) * (2**33 + 1) if recipe.has_gaps_in_ids else np.arange(rows)
@@ -197,7 +197,7 @@ def freeze(parent: Path) -> Path:
         draft = Path(scratch) / folder.name
         draft.mkdir()
         for name, recipe in RECIPES.items():
-            _write_index(draft / name, recipe)
+            write_index(draft / name, recipe)
         draft.rename(folder)
     return folder
 
