@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -77,22 +78,29 @@ def live_rows(definition: Definition, part: Part, on_damage: OnDamage | None = N
     if not definition.schema:
         yield from (Rows(ids, vectors) for _, vectors, ids in pieces)
         return
-    from engine.attributes.schema import conform, decode
+    from engine.attributes.schema import conform, decode, narrowed
 
     schema, lost = decode(definition.schema), Counter[Any]()
+    tables = part.columns.sources(schema.names) if on_damage else {}
     for positions, vectors, ids in pieces:
-        for table in part.columns.sources(schema.names) if on_damage else ():
-            if (is_lost := table.unreadable(positions)).any():
-                lost[table] += int(is_lost.sum())
-                yield Rows(ids[is_lost], vectors[is_lost], conform(None, schema, int(is_lost.sum())))
-                positions, vectors, ids = positions[~is_lost], vectors[~is_lost], ids[~is_lost]
-        for at, columns in part.columns.read(schema, positions):
-            yield Rows(ids[at], vectors[at], columns)
+        damage = {table: table.unreadable(positions) for table in tables}
+        if not (damage := {table: is_lost for table, is_lost in damage.items() if is_lost.any()}):
+            for at, columns in part.columns.read(schema, positions):
+                yield Rows(ids[at], vectors[at], columns)
+            continue
+        lost.update({table: int(is_lost.sum()) for table, is_lost in damage.items()})
+        # Rows that have lost the same tables are read together, without those tables' columns.
+        losses, loss_of = np.unique(list(damage.values()), axis=1, return_inverse=True)
+        for number, loss in enumerate(losses.T):
+            gone = {name for table in compress(damage, loss) for name in table.numbers}
+            left = narrowed(definition.schema, *(name for name in schema.names if name not in gone))
+            rows = loss_of.ravel() == number
+            own_ids, own_vectors = ids[rows], vectors[rows]
+            for at, columns in part.columns.read(left, positions[rows]):
+                yield Rows(own_ids[at], own_vectors[at], conform(columns, schema, at.stop - at.start))
     for table, count in lost.items():
         assert on_damage is not None
-        on_damage(
-            f"{table.path}: the keys and attributes of {count} rows cannot be read. They are left null."
-        )
+        on_damage(f"{table.path}: its columns of {count} rows cannot be read. They are left null.")
 
 
 def _vectors(part: Part, on_damage: OnDamage | None) -> Iterator[tuple[IntArray, NDArray[Any], IntArray]]:

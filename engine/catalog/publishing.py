@@ -71,7 +71,7 @@ def _staging_lock(path: Path, kind: FolderKind, timeout: float) -> WriterLock:
 def _staged(path: Path, kind: FolderKind, timeout: float) -> Iterator[Path]:
     if not path.parent.is_dir():
         raise FileNotFoundError(
-            f"Cannot build {path}: the directory {path.parent} does not exist. Create it first."
+            f"Cannot make {path}: the directory {path.parent} does not exist. Create it first."
         )
     folder = beside(path, "new")
     with suppress(FileExistsError):

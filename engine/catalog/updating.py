@@ -61,6 +61,7 @@ def _given(attributes: Any) -> tuple[GivenAttributes, GivenAttributes]:
     if isinstance(attributes, Mapping):
         singles = {name: value for name, value in attributes.items() if _is_single(value)}
         attributes = {name: value for name, value in attributes.items() if name not in singles}
+        singles |= {name: bytes(value) for name, value in singles.items() if isinstance(value, bytearray)}
         singles |= {
             name: pa.repeat(value, 1) for name, value in singles.items() if isinstance(value, pa.Scalar)
         }
@@ -74,7 +75,7 @@ def _given(attributes: Any) -> tuple[GivenAttributes, GivenAttributes]:
 
 def _is_single(value: Any) -> bool:
     is_column = hasattr(value, "__iter__") and getattr(value, "shape", None) != ()
-    return isinstance(value, str | bytes | Mapping | pa.Scalar) or not is_column
+    return isinstance(value, str | bytes | bytearray | Mapping | pa.Scalar) or not is_column
 
 
 def _selected(snapshot: Snapshot, selection: Selection) -> IntArray:

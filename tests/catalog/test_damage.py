@@ -94,6 +94,7 @@ def test_salvage_never_revives_a_value_that_a_damaged_patch_replaced(path, model
     file.unlink() if is_missing else flip(file, 3)
     saved = rows_in(Store(path, on_damage=losses.append).snapshot.chunks(losses.append))
     assert file.name in losses[0] and saved.keys() == model.rows.keys() and saved != model.rows
+    assert all(row.key == model.rows[id_].key for id_, row in saved.items())
     assert all(
         got in (None, value)
         for id_, row in saved.items()

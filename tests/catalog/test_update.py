@@ -76,6 +76,7 @@ def test_every_type_can_be_set_and_cleared(index):
     ("attributes", "expected"),
     [
         ({"a": pa.scalar([1, 2])}, [[1, 2], [1, 2]]),
+        ({"a": bytearray(b"xy")}, [b"xy", b"xy"]),
         ({"a": {"x": 1}}, [{"x": 1}, {"x": 1}]),
         ({"a": np.float32(0.5), "year": [1, 2]}, [0.5, 0.5]),
         ({"a": datetime.date(2020, 1, 2)}, [datetime.date(2020, 1, 2)] * 2),
