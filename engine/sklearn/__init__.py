@@ -1,5 +1,6 @@
-"""scikit-learn's neighbour estimators, on a nearpage index."""
+"""scikit-learn's neighbour estimators and DBSCAN, on a nearpage index."""
 
+from engine.sklearn.cluster import DBSCAN
 from engine.sklearn.neighbors import (
     KNeighborsClassifier,
     KNeighborsRegressor,
@@ -10,6 +11,7 @@ from engine.sklearn.neighbors import (
 )
 
 __all__ = [
+    "DBSCAN",
     "KNeighborsClassifier",
     "KNeighborsRegressor",
     "KNeighborsTransformer",

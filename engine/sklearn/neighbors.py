@@ -29,7 +29,7 @@ from engine.sklearn.metrics import Translation, may_index
 
 _InMemory = neighbors.NearestNeighbors  # Even if a program puts ours in its place.
 _OWN_PARAMETERS = {"path": None}
-_SEARCH_PARAMETERS = ("algorithm", "leaf_size", "metric", "p", "metric_params", "n_jobs")
+SEARCH_PARAMETERS = ("algorithm", "leaf_size", "metric", "p", "metric_params", "n_jobs")
 _NAMES_IN_TREES = {"infinity": "chebyshev", "p": "minkowski"}  # Its brute force knows neither.
 
 # Beyond this, scikit-learn leaves its trees for a brute force that runs on all of OpenMP's threads.
@@ -158,7 +158,7 @@ class _Indexed(BaseEstimator):  # type: ignore[misc]
 
     def _in_memory(self) -> Any:
         """scikit-learn's own search of the samples, for queries that the index cannot take."""
-        parameters = {name: getattr(self, name) for name in _SEARCH_PARAMETERS}
+        parameters = {name: getattr(self, name) for name in SEARCH_PARAMETERS}
         return _InMemory(**parameters).fit(self._fit_X)
 
 
