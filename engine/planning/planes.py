@@ -10,7 +10,7 @@ from engine.planning.request import Request
 from engine.planning.routes import least_packed
 from engine.search.admission import Filter
 from engine.search.finding.strategies import AUTO
-from engine.search.task import NEAREST, Task
+from engine.search.task import ANY, NEAREST, Task
 from engine.segment import Segment
 from engine.sketch.planes import plane_widths
 
@@ -88,5 +88,6 @@ def plan_planes(
         task.seed_rows = int(max(seeds, _LEAST_SEEDS_PER_PEEKED * task.peeked_rows))
     if task.visited_rows or (task.sweeps and task.peeked_rows and is_round):
         task.assign(run_rows=allowed_in_runs(segment, allowed))
-    if task.run_rows.length or not task.seed_rows:  # a descent's seeds would be scanned again
+    # A descent's seeds would be scanned again; and every packed row, however soon a query has enough.
+    if (task.run_rows.length or not task.seed_rows) and task.goal != ANY:
         task.packs = least_packed(segment, rows)

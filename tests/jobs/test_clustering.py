@@ -14,6 +14,8 @@ from sklearn.cluster import DBSCAN
 
 import engine
 from engine.jobs import linking
+from engine.planning.plan import Plan
+from engine.search.task import DISTANCES, RUN_ROWS
 from engine.settings import METRIC_CODES
 from tests import oracle
 from tests.samples import KINDS, function_in, layout_for, metric_options, rows_of
@@ -96,18 +98,28 @@ def test_a_lattice_whose_steps_all_tie(build, rng, radius, min_samples):
 
 
 @pytest.mark.parametrize("columns", [3, 64])
-@pytest.mark.parametrize("noise", [0, 1e-3])
-def test_work_does_not_grow_with_the_square_of_a_group(build, rng, columns, noise):
-    def pages_for_a_row(size):
-        rows = 10 * rng.normal(size=(2 * size + 300, columns))
-        rows[: 2 * size] = rows[:2].repeat(size, axis=0) + noise * rng.normal(size=(2 * size, columns))
-        index = build(rows.astype(np.float32), block_size=512)
-        assert_array_equal(index.duplicates(0.03).groups[: 2 * size], np.repeat([0, size], size))
-        assert_array_equal(index.dbscan(0.03)[1], np.repeat([0, 1, -1], [size, size, 300]))
-        assert index.io.queries < 10 * len(rows)
-        return (index.io.leaf_pages + index.io.node_pages) / len(rows)
+@pytest.mark.parametrize(("noise", "share"), [(0, 1), (1e-3, 1), (1e-3, 4)])
+def test_work_does_not_grow_with_the_square_of_a_group(build, rng, monkeypatch, columns, noise, share):
+    """Two groups, since the largest never asks; and a filter that passes one row in `share`."""
+    scanned, nearest = [], Plan.nearest
 
-    assert pages_for_a_row(8000) < 2 * pages_for_a_row(1000)
+    def counting(*arguments):
+        found = nearest(*arguments)
+        scanned.append(found[2][:, [DISTANCES, RUN_ROWS] if noise else [DISTANCES]].sum())
+        return found
+
+    def work_for_a_row(size):
+        rows = 10 * rng.normal(size=(2 * size + 320, columns))
+        rows[: 2 * size] = rows[:2].repeat(size, axis=0) + noise * rng.normal(size=(2 * size, columns))
+        index, where, kept = build(rows.astype(np.float32)), f"id % {share} = 0", size // share
+        scanned.clear()
+        assert_array_equal(index.duplicates(0.03, where).groups[: 2 * kept], np.repeat([0, size], kept))
+        labels = np.repeat([0, 1, -1], [kept, kept, 320 // share])
+        assert_array_equal(index.dbscan(0.03, where=where)[1], labels)
+        return sum(scanned) / len(rows)
+
+    monkeypatch.setattr(Plan, "nearest", counting)
+    assert work_for_a_row(16_000) < 2 * work_for_a_row(4000)
 
 
 @pytest.mark.parametrize("count", [0, 1])
