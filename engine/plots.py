@@ -248,9 +248,8 @@ def _sampled_positions(part: Part, dimensions: int) -> np.ndarray:
 
 
 def _is_live(part: Part, positions: np.ndarray) -> np.ndarray:
-    if part.live is None:
-        return np.asarray(part.segment.ids_at(positions) != PADDING_ID)
-    return masks.contains(part.live, positions)
+    is_row = np.asarray(part.segment.ids_at(positions) != PADDING_ID)
+    return is_row if part.live is None else is_row & masks.contains(part.live, positions)
 
 
 def _live_rows(part: Part, start: int, end: int) -> int:
@@ -270,6 +269,12 @@ def _flattened(rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, tuple[
     from sklearn.preprocessing import normalize
     from sklearn.utils.extmath import randomized_svd
 
-    points = normalize(points) if settings.metric == "cosine" else points / (settings.scales or 1.0)
+    if settings.metric == "correlation":
+        points -= points.mean(axis=1, keepdims=True)
+    points = (
+        normalize(points)
+        if settings.metric in ("cosine", "correlation")
+        else points / (settings.scales or 1.0)
+    )
     directions, lengths, _ = randomized_svd(points - points.mean(axis=0), 2, random_state=0)
     return directions * lengths, ("first principal axis", "second principal axis")

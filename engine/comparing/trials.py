@@ -78,7 +78,7 @@ def compare(
         `bytes`, `retrieval_percentage` and `measured_recall`. If a combination cannot work, `error` says why.
     """
     reading = {name: settings.pop(name) for name in READING if name in settings}
-    settings = {"tree": "ctree"} | settings | {"k": k}
+    settings = {"tree": Settings.tree} | settings | {"k": k}
     varied = [name for name, value in settings.items() if name == "tree" or is_varied(name, value)]
     wanted = combinations(settings)
     reading |= {
