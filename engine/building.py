@@ -24,6 +24,7 @@ from engine.segment import BuildOptions
 from engine.segment.clusters import GIVEN
 from engine.settings import CLUSTERINGS, MAX_DIMENSIONS, METRICS, TREES, Settings
 from engine.threads import thread_count
+from engine.trees.dispatch import check_takes_function
 
 
 def build(
@@ -189,6 +190,8 @@ def settings_for(
     sketches: bool = True,
     seed: int = 0,
 ) -> Settings:
+    if callable(metric):
+        check_takes_function(tree)
     requested_block_size = None if block_size is None else parse_size(block_size, "block_size")
     settings = Settings(
         dimensions=source.dimensions,

@@ -202,7 +202,7 @@ def _surveyed(
     options = options | {"metric": options["metric"] or stated_metric(source.stated_metric)}
     # An index of no rows finds a bad option before any work is done. It cannot show a covariance.
     is_learnt = options["metric"] == "mahalanobis" and not options["metric_params"]
-    tried = options | ({"metric": "euclidean"} if is_learnt else {})
+    tried: dict[str, Any] = options | ({"metric": "euclidean"} if is_learnt else {})
     with building.build(trial, np.empty((0, source.dimensions), source.dtype), **tried) as index:
         settings = index.snapshot.settings
     metric = metric_of(replace(settings, metric="mahalanobis") if is_learnt else settings)

@@ -8,7 +8,9 @@ import numpy as np
 
 from engine.errors import InvalidInputError
 from engine.metrics import angles, bits, euclidean, function, mahalanobis, minkowski, standardized  # noqa: F401
-from engine.metrics.interface import BY_NAME, Metric, numbers_in
+from engine.metrics.interface import BY_NAME as BY_NAME
+from engine.metrics.interface import Metric as Metric
+from engine.metrics.interface import numbers_in
 from engine.settings import METRIC_CODES, METRICS, Settings
 
 BY_CODE = tuple(BY_NAME[name] for name in METRIC_CODES)

@@ -55,8 +55,6 @@ class UserFunction(Metric):
         return self.settings.function.compiled(self.columns, self.settings.dtype)
 
     def check_layout(self) -> None:
-        if self.settings.tree != "vptree":
-            raise InvalidInputError('A metric that is a function needs tree="vptree"')
         self.require_distances()
 
     @property

@@ -140,7 +140,7 @@ class Mahalanobis(Metric):
         weights = np.pad(factor, ((0, 0), (0, -self.columns % LANES))).reshape(self.columns, -1, LANES)
         # Once in the embedding, and once in the distance.
         roundings = np.sqrt((factor * factor).sum(axis=1)) * (self.columns + 16) * 2.0**-51
-        return np.r_[weights.transpose(1, 0, 2).ravel(), roundings, (roundings * self._sizes).sum()]
+        return np.hstack([weights.transpose(1, 0, 2).ravel(), roundings, (roundings * self._sizes).sum()])
 
     def embedded_magnitude(self) -> float:
         factor = _factor(parameter_in(self.settled()).tobytes())

@@ -61,6 +61,9 @@ def _samples_of(X: Any) -> Any:
 class _Indexed(BaseEstimator):  # type: ignore[misc]
     """Goes before scikit-learn's class among the bases."""
 
+    algorithm: str
+    metric: Any
+    effective_metric_: Any
     _fitted: FittedRows | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -121,7 +124,7 @@ class _Indexed(BaseEstimator):  # type: ignore[misc]
             is_allowed = algorithm in ("auto", "ball_tree")
         else:
             is_allowed = algorithm == "auto" or metric in neighbors.VALID_METRICS[algorithm]
-        p = (self.metric_params or {}).get("p", self.p) if name == "minkowski" else 1
+        p: Any = (self.metric_params or {}).get("p", self.p) if name == "minkowski" else 1
         if (
             not (is_allowed and may_index(name) and p >= 1)
             or sparse.issparse(X)

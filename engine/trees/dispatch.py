@@ -4,6 +4,7 @@ A kernel here is one comparison and an inlined call, so one entry point serves e
 """
 
 from engine import ctree, vptree
+from engine.errors import InvalidInputError
 from engine.kernels.compiler import inline
 from engine.kernels.lanes import LANES, Lanes
 from engine.kernels.norms import float32_slack
@@ -18,6 +19,11 @@ BY_NAME: dict[str, Tree] = {"ctree": ctree, "vptree": vptree}
 BY_CLUSTERING = {tree.CLUSTERING: tree for tree in BY_NAME.values()}
 
 _CTREE, _FUNCTION = TREES.index("ctree"), METRIC_CODES.index("function")
+
+
+def check_takes_function(tree: str) -> None:
+    if BY_NAME[tree] is not vptree:
+        raise InvalidInputError('A metric that is a function needs tree="vptree"')
 
 
 def node_shape(tree: int, shape: Shape) -> NodeShape:

@@ -46,7 +46,7 @@ def _periodic_pairs(run: Run, case: str) -> Row:
     theirs = [Contender("cKDTree.query_pairs", lambda _: pairs(), divisible=False)]
     if vesin := peers.optional("vesin"):
         cells = partial(
-            vesin.NeighborList(radius, full_list=False).compute, work.rows, PERIOD * np.eye(3), True
+            vesin.NeighborList(cutoff=radius, full_list=False).compute, work.rows, PERIOD * np.eye(3), True
         )
         theirs.append(Contender("vesin", lambda _: cells("ijd", copy=False), divisible=False))
     return race([ours], theirs, work.queries, threads).row(case, Target(1, 2))
@@ -72,12 +72,13 @@ def _compiled_scan(function: Any, rows: np.ndarray, threads: int) -> Callable[[n
 
     def scan(rows: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         least, ids = np.full((len(queries), 10), np.inf), np.zeros((len(queries), 10), np.int64)
-        for at, query in enumerate(queries):
-            worst = 0
+        for at in range(len(queries)):
+            query, worst = queries[at], np.intp(0)
             for row in range(len(rows)):
-                if (distance := function(query, rows[row])) < least[at, worst]:
+                distance = function(query, rows[row])
+                if distance < least[at, worst]:
                     least[at, worst], ids[at, worst] = distance, row
-                    worst = int(least[at].argmax())
+                    worst = least[at].argmax()
         return least, ids
 
     compiled = numba.njit(scan, nogil=True)
