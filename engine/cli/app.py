@@ -40,7 +40,7 @@ _ADVICE = {
     r"metric_params": "--metric-param",
     r"engine\.open\(path, metric=function\)": "nearpage --function FILE.py:NAME COMMAND",
     r"leave metric= out": "leave --function out",
-    r'tree="vptree"': "--tree vptree",
+    r'tree="(\w+)"': r"--tree \1",
 }
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})

@@ -12,6 +12,7 @@ from engine.formats import open_source
 from engine.metrics import check_rows, packs_bits
 from engine.metrics.angles import EARTH_DIAMETER
 from engine.settings import METRICS, STORED_TYPES, Settings
+from engine.trees.dispatch import tree_for
 
 _ALIASES = {"l1": "manhattan", "cityblock": "manhattan", "l2": "euclidean"}
 
@@ -24,8 +25,6 @@ def may_index(metric: Any) -> bool:
 def _options(metric: Any, parameters: dict[str, Any]) -> dict[str, Any] | None:
     """For `build`."""
     match metric, list(parameters):
-        case _, [] if callable(metric):
-            return {"metric": metric, "tree": "vptree"}
         case "seuclidean", ["V"]:
             return {"metric": metric, "scales": np.sqrt(parameters["V"])}
         case "mahalanobis", ["V"]:
@@ -52,7 +51,9 @@ class Translation:
             return None
         source = open_source(first)
         try:
-            return cls(settings_for(source, **options), samples.shape[1], samples.dtype)
+            return cls(
+                settings_for(source, tree=tree_for(metric), **options), samples.shape[1], samples.dtype
+            )
         except InvalidInputError:
             return None
 

@@ -21,6 +21,11 @@ BY_CLUSTERING = {tree.CLUSTERING: tree for tree in BY_NAME.values()}
 _CTREE, _FUNCTION = TREES.index("ctree"), METRIC_CODES.index("function")
 
 
+def tree_for(metric: object) -> str:
+    """For a caller who has no say in it."""
+    return "vptree" if callable(metric) else "ctree"
+
+
 def check_takes_function(tree: str) -> None:
     if BY_NAME[tree] is not vptree:
         raise InvalidInputError('A metric that is a function needs tree="vptree"')

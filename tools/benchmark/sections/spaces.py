@@ -46,7 +46,10 @@ def _periodic_pairs(run: Run, case: str) -> Row:
     theirs = [Contender("cKDTree.query_pairs", lambda _: pairs(), divisible=False)]
     if vesin := peers.optional("vesin"):
         cells = partial(
-            vesin.NeighborList(cutoff=radius, full_list=False).compute, work.rows, PERIOD * np.eye(3), True
+            vesin.NeighborList(cutoff=radius, full_list=False, n_threads=threads).compute,
+            work.rows,
+            PERIOD * np.eye(3),
+            True,
         )
         theirs.append(Contender("vesin", lambda _: cells("ijd", copy=False), divisible=False))
     return race([ours], theirs, work.queries, threads).row(case, Target(1, 2))
