@@ -90,6 +90,13 @@ def is_latest(database: Database, commit: Commit) -> bool:
     return database.holds(commit.snapshot.folder, entries.SUMMARY_KEY, commit.summary.encode())
 
 
+def is_still_latest(commit: Commit) -> bool:
+    """The same for a reader, who has no right to LMDB's lock file."""
+    folder, summary = commit.snapshot.folder, commit.summary
+    is_named = lmdb_file.ends_with(folder / CATALOG, entries.SUMMARY_KEY, summary.encode())
+    return is_named and (entries.read_note(folder) or 0) <= summary.generation
+
+
 def append_changes(database: Database, base: Commit, snapshot: Snapshot, changes: Sequence[Change]) -> Commit:
     """Commit a snapshot that differs from `base` only by these changes."""
     start = Summary(snapshot.generation, snapshot.next_id, base.summary.changes, base.summary.digest)

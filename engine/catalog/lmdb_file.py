@@ -53,6 +53,13 @@ def read(path: Path, decode: Callable[[dict[bytes, bytes]], T]) -> T:
     raise IndexBusyError(f"{path} changes faster than it can be read. Try again.")
 
 
+def ends_with(path: Path, key: bytes, value: bytes) -> bool:
+    """Whether the latest commit has this entry last. False may also mean that it cannot be told."""
+    with suppress(OSError, CorruptIndexError, _Overtaken):
+        return _look(path, lambda file, meta: next(_entries(file, meta), None) == (key, value))
+    return False
+
+
 def check(path: Path) -> None:
     """Raise unless LMDB itself can be trusted with the file. A writer that keeps committing has done so."""
     for _ in range(_MOST_CHECKS):
@@ -96,7 +103,7 @@ def _meta_at(file: BinaryIO, offset: int) -> _Meta:
 
 
 def _entries(file: BinaryIO, meta: _Meta) -> Iterator[tuple[bytes, bytes]]:
-    """From the last leaf to the first, since a small commit replaces only the path to the last."""
+    """From the last to the first, since a small commit replaces only the path to the last leaf."""
     # No byte is needed twice, so this ends any walk in circles.
     unread = file_bytes = file.seek(0, 2)
 
@@ -117,7 +124,8 @@ def _entries(file: BinaryIO, meta: _Meta) -> Iterator[tuple[bytes, bytes]]:
             if _latest(file).transaction > meta.transaction + 1:
                 raise _Overtaken
         try:
-            for (offset,) in struct.iter_unpack("<H", page[_PAGE.size : offsets_end]):
+            offsets = list(struct.iter_unpack("<H", page[_PAGE.size : offsets_end]))
+            for (offset,) in offsets if flags & _BRANCH else reversed(offsets):
                 size, node_flags, key_size = _NODE.unpack_from(page, offset)
                 key_end = offset + _NODE.size + key_size
                 key = page[offset + _NODE.size : key_end]

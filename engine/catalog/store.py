@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from engine.arguments import seconds
 from engine.arrays import IntArray
-from engine.catalog.commits import Commit, is_latest, read_commit
+from engine.catalog.commits import Commit, is_latest, is_still_latest, read_commit
 from engine.catalog.create import back_up
 from engine.catalog.database import Database
 from engine.catalog.draft import Draft
@@ -85,6 +85,7 @@ class Store:
         """The commit that this handle last left without litter."""
         self._has_litter = False
         self._seen: tuple[int, int] | None = None
+        self._refreshed_at: tuple[int, int] | None = None
         _stores.add(self)
 
     @property
@@ -100,8 +101,11 @@ class Store:
 
     def refresh(self) -> bool:
         """Move to the latest commit, and return whether that is another."""
-        before = self._commit
-        return self._refresh() is not before
+        before, seen = self._commit, fingerprint(self.path)
+        if before and seen and seen == self._refreshed_at and not self._on_damage and is_still_latest(before):
+            return False
+        moved, self._refreshed_at = self._refresh() is not before, seen
+        return moved
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Copy the commit last read or made."""
