@@ -56,7 +56,7 @@ class Querier:
         self.snapshot, self.io, self._grouper = snapshot, io, grouper or Grouper()
         self._settings = settings = snapshot.settings
         metric_of(settings).require_distances()
-        io.stored_rows = sum(part.segment.rows for part in snapshot.parts)
+        io.stored_rows = snapshot.rows + snapshot.deleted_rows
         self.origin = Origin(settings.block_size, io.stored_rows, settings.metric)
         self.has_columns = snapshot.has_keys or bool(snapshot.attribute_names)
         self._unchecked_types = {np.dtype("uint8")} if packs_bits(settings.metric) else _SELF_CHECKING_TYPES
@@ -83,14 +83,16 @@ class Querier:
         parts: slice | None = None,
         params: Any = None,
         group_by: Any = None,
+        is_alone: bool = False,
     ) -> Plan:
+        """One that `is_alone` is quicker to make, and slower on a batch."""
         selection = self.snapshot.select(where, allow, params)
-        key = (request, selection) if allow is None and parts is None and group_by is None else None
+        key = (request, selection, is_alone) if allow is None and parts is None and group_by is None else None
         if key is not None and (known := self._plans.get(key)) is not None:
             return known
         counts = [0] * len(selection.counts)
         counts[parts or slice(None)] = selection.counts[parts or slice(None)]
-        segments = (part.segment for part in self.snapshot.parts)
+        segments = (part.segment if is_alone else part.segment_for_batches for part in self.snapshot.parts)
         searched, reads = list(map(Searched, segments, selection.masks, counts)), selection.take_reads()
         if group_by is not None:
             groups = self._grouper.groups(self.snapshot, group_by)
@@ -144,28 +146,29 @@ class Querier:
         self, queries: Any, options: Options, allow: Any, threads: int | None, left_out: np.ndarray = NOTHING
     ) -> SearchResult:
         """`left_out` has an id for each query, if the options say so."""
-        try:
-            plan = self._plans.get(options) if allow is None else None
-        except TypeError:  # an unhashable option, such as a 0-d array
-            plan, key = None, None
-        else:
-            key = options if allow is None else None
-        if plan is None:
-            _, leaves_out, where, params, group_by, *asked = options
-            request = nearest_request(self._settings.metric, *asked)
-            if leaves_out:
-                request = replace(request, leaves_out=True)
-            plan = self._remember(key, self.plan(request, where, allow, None, params, group_by))
         # The kernel finds unusable values by itself, but only if there is something to search.
         is_ready = (
             type(queries) is np.ndarray
             and (queries.shape in self._row_shapes or self._is_small_batch(queries))
             and queries.dtype in self._unchecked_types
             and queries.flags.c_contiguous
-            and plan.segments
         )
+        rows = queries if is_ready else self.checked(queries)
+        is_alone = rows.shape in self._row_shapes
+        key = (options, is_alone) if allow is None else None
         try:
-            rows = queries if is_ready else self.checked(queries)
+            plan = self._plans.get(key)
+        except TypeError:  # an unhashable option, such as a 0-d array
+            plan, key = None, None
+        if plan is None:
+            _, leaves_out, where, params, group_by, *asked = options
+            request = nearest_request(self._settings.metric, *asked)
+            if leaves_out:
+                request = replace(request, leaves_out=True)
+            plan = self._remember(key, self.plan(request, where, allow, None, params, group_by, is_alone))
+        if is_ready and not plan.segments:
+            self.checked(queries)
+        try:
             distances, ids, counters = plan.nearest(rows, threads, left_out, self.has_columns)
         except UnusableQueryError:
             self.checked(queries)  # names the value
@@ -190,7 +193,9 @@ class Querier:
         first = _FIRST_NEAREST if self._settings.dimensions <= FEW_DIMENSIONS else 4 * _FIRST_NEAREST
         request, given = Request(NEAREST, first), 0
         while True:
-            distances, ids, counters = self.plan(request, where, allow, None, params).nearest(row, 1)
+            distances, ids, counters = self.plan(request, where, allow, params=params, is_alone=True).nearest(
+                row, 1
+            )
             count = int(counters[0, HITS])
             yield from zip(distances[0, given:count].tolist(), ids[0, given:count].tolist(), strict=True)
             if count < request.k:

@@ -87,6 +87,11 @@ class Part(ABC):
         def columns(self) -> Columns:
             """The keys and attributes. Asking for them imports pyarrow."""
 
+    @property
+    def segment_for_batches(self) -> Segment:
+        """The same positions, with whatever it takes many queries to repay."""
+        return self.segment
+
     @abstractmethod
     def positions_of(self, ids: IntArray, reads: Reads | None = None) -> IntArray:
         """Each id's position, or -1 unless it is live."""

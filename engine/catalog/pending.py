@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, count
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,9 +14,11 @@ from engine.arrays import IntArray
 from engine.attributes.lookup import places_in
 from engine.catalog.edits import NO_EDITS
 from engine.catalog.manifest import NO_IDS, Batch, Definition, Edit
-from engine.catalog.part import Part
+from engine.catalog.masks import Mask
+from engine.catalog.part import Part, Piece
 from engine.pager.file import Reads
 from engine.segment import Segment
+from engine.segment.reader import PackedModel, packed_model
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -49,6 +51,7 @@ class Pending(Part):
         self.held_ids: IntArray = NO_IDS
         self._definition = definition
         self._batches: tuple[Batch, ...] = ()
+        self._model: PackedModel | None = None
         self._decoded = _Decoded(0, [], {})
         self._keys: tuple[int, dict[str, int]] = (0, {})
         """The last arrival of each key of the first so many batches."""
@@ -76,8 +79,9 @@ class Pending(Part):
             return self
         pending = self._successor(self.held_ids, self.rows)
         pending.edits = self.edits.extended(edits)
-        if "segment" in vars(self):
-            vars(pending)["segment"] = self.segment
+        vars(pending).update(
+            (name, made) for name, made in vars(self).copy().items() if isinstance(made, Segment)
+        )
         return pending
 
     def repacked(self, definition: Definition) -> Pending:
@@ -114,6 +118,13 @@ class Pending(Part):
     def ids_at(self, positions: IntArray, readers: Readers | None = None) -> IntArray:
         return self.ids[positions]
 
+    def scan(
+        self, schema: pa.Schema, mask: Mask | None, reads: Reads | None = None, with_ids: bool = True
+    ) -> Iterator[Piece]:
+        if mask is not None or not schema or not self.rows:
+            return super().scan(schema, mask, reads, with_ids)
+        return iter([Piece(np.arange(self.rows), self.ids.copy(), self._batch.select(schema.names))])
+
     @property
     def live(self) -> None:
         return None
@@ -131,6 +142,13 @@ class Pending(Part):
 
     @cached_property
     def segment(self) -> Segment:
+        """Quick to make, since a query may follow each change."""
+        vectors, settings = self.vectors, self._definition.settings
+        self._model = self._model or packed_model(settings, vectors[:1])
+        return Segment.of_rows(vectors, self.ids, settings, self._model)
+
+    @cached_property
+    def segment_for_batches(self) -> Segment:
         return Segment.of_rows(self.vectors, self.ids, self._definition.settings)
 
     @cached_property
@@ -177,5 +195,5 @@ class Pending(Part):
         pending = Pending(self._definition)
         pending.held_ids, pending.rows, pending.positions, pending.bytes = held_ids, rows, rows, self.bytes
         pending._batches, pending._decoded, pending.edits = self._batches, self._decoded, self.edits
-        pending._keys = self._keys
+        pending._keys, pending._model = self._keys, self._model
         return pending

@@ -62,7 +62,10 @@ class Condition:
             elif not term.literal:
                 kind = self._schema.field(name).type
                 values = converted(columns[name], kind) if name in columns else pa.nulls(len(ids), kind)
-                inputs[term.sql] = without_nan(converted(values, with_leaves(kind, _for_duckdb)))
+                is_ready = term.type in ("VARCHAR", "BIGINT", "BOOLEAN")
+                inputs[term.sql] = (
+                    values if is_ready else without_nan(converted(values, with_leaves(kind, _for_duckdb)))
+                )
                 if term.stored:
                     inputs[term.stored[0]] = values.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         if self._test is not None:

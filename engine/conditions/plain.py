@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from engine.attributes.buffers import offsets_of, string_array
+from engine.attributes.buffers import fixed_array, offsets_of, string_array
 
 Test = Callable[[Mapping[str, pa.Array]], pa.Array]
 """Gives true, false or null for each row of a condition's inputs."""
@@ -29,6 +29,8 @@ _UNKNOWN = pa.nulls(1, pa.bool_())[0]
 
 
 def _values(texts: Sequence[str], kind: str) -> pa.Array:
+    if pa.types.is_integer(TYPES[kind]):
+        return fixed_array(TYPES[kind], np.array(list(map(int, texts)), str(TYPES[kind])).view(np.uint8))
     encoded = [text.encode() for text in texts]
     offsets = offsets_of(np.array(list(map(len, encoded))))
     values = string_array(pa.string(), offsets, np.frombuffer(b"".join(encoded), np.uint8))

@@ -15,16 +15,6 @@ class Sink(Protocol):
     def write_at(self, offset: int, data: Any) -> None: ...
 
 
-class MemorySink:
-    """A file's content, built in memory."""
-
-    def __init__(self, size: int) -> None:
-        self.content = np.zeros(size, np.uint8)
-
-    def write_at(self, offset: int, data: np.ndarray) -> None:
-        self.content[offset : offset + data.nbytes] = data.reshape(-1).view(np.uint8)
-
-
 class BlockWriter:
     """Writes whole blocks anywhere, and remembers their checksums for the table. One thread."""
 

@@ -12,8 +12,6 @@ from engine.metrics import metric_of
 from engine.pager.cache import Cache
 from engine.pager.file import Opening, PagedFile, Reader
 from engine.pager.geometry import SECTOR
-from engine.pager.writing import MemorySink
-from engine.segment.assembly import Assembly
 from engine.segment.finding import find_positions
 from engine.segment.layout import (
     CLUSTER_BYTES,
@@ -30,12 +28,21 @@ from engine.segment.pages import ID_BYTES, SegmentView
 from engine.segment.spool import records_of
 from engine.settings import Settings
 from engine.sketch.fit import model_without_tree
-from engine.sketch.model import model_bytes, model_over
+from engine.sketch.model import Shape, model_arrays, model_bytes, model_over
 from engine.trees.dispatch import node_shape
 
 _CHUNK_BYTES = 8 << 20
 # More ids with gaps are looked up in order, so that each search begins where the last one ended.
 _FEW_IDS = 256
+
+
+type PackedModel = tuple[Shape, np.ndarray]
+
+
+def packed_model(settings: Settings, vectors: np.ndarray) -> PackedModel:
+    """For `Segment.of_rows`. That of one row suits any rows, but does not let a batch screen them."""
+    model = model_without_tree(settings, vectors, records_of(vectors[:1], np.zeros(1, np.int64)))
+    return model.shape, np.concatenate([array.view(np.uint8) for array in model_arrays(model)])
 
 
 class Segment:
@@ -60,10 +67,11 @@ class Segment:
         return segment
 
     @classmethod
-    def of_rows(cls, vectors: np.ndarray, ids: np.ndarray, settings: Settings) -> Self:
-        """A segment in memory with no tree, whose rows every query scans."""
-        records = records_of(vectors, ids)
-        model = model_without_tree(settings, vectors, records)
+    def of_rows(
+        cls, vectors: np.ndarray, ids: np.ndarray, settings: Settings, packed: PackedModel | None = None
+    ) -> Self:
+        """A segment in memory with no tree or checksums, whose rows every query scans."""
+        shape, model = packed or packed_model(settings, vectors)
         header = Header(
             block_size=settings.block_size,
             rows=len(ids),
@@ -72,16 +80,23 @@ class Segment:
             height=1,
             least_id=int(ids.min()),
             greatest_id=int(ids.max()),
-            shape=model.shape,
+            shape=shape,
         )
         regions = regions_of(header)
-        sink = MemorySink(regions.end * header.block_size)
-        assembly = Assembly(sink, header, model)
-        assembly.add_rows(records, np.arange(len(ids)), padding=0)
-        assembly.finish([np.argsort(ids).astype("<u4")])
-        return cls(
-            header, regions, PagedFile(None, sink.content, header.block_size, regions.checksums), settings
-        )
+        pages = np.zeros((regions.end, header.block_size), np.uint8)
+        for first_page, values in (
+            (regions.model, model),
+            (regions.ids, ids.astype("<i8", copy=False)),
+            (regions.lookup, ids.argsort(kind="stable").astype("<u4")),
+        ):
+            pages[first_page:].reshape(-1)[: values.nbytes] = np.ascontiguousarray(values).view(np.uint8)
+        content = np.ascontiguousarray(vectors).reshape(-1).view(np.uint8)
+        used = regions.page_size * shape.row_bytes
+        whole, rest = divmod(len(content), used)
+        pages[regions.leaves : regions.leaves + whole, :used] = content[: whole * used].reshape(whole, used)
+        pages[regions.leaves + whole, :rest] = content[whole * used :]
+        file = PagedFile(None, pages.reshape(-1), header.block_size, regions.checksums)
+        return cls(header, regions, file, settings)
 
     @functools.cached_property
     def view(self) -> SegmentView:

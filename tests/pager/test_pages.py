@@ -3,7 +3,7 @@ import pytest
 
 import engine
 from engine.pager.checksum import block_checksums
-from engine.pager.writing import BlockWriter, MemorySink, Region
+from engine.pager.writing import BlockWriter, Region
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,14 @@ def test_a_leaf_holds_m_over_s_rows(build, rng, columns, dtype, asked, block_siz
     assert (index.info.block_size, index.info.page_size) == (block_size, page_size)
     assert index.search(np.zeros(columns), 120).io.leaf_pages.tolist() == [-(-120 // page_size)]
     assert index.snapshot.parts[0].segment.path.stat().st_size % block_size == 0
+
+
+class MemorySink:
+    def __init__(self, size):
+        self.content = np.zeros(size, np.uint8)
+
+    def write_at(self, offset, data):
+        self.content[offset : offset + data.nbytes] = data.ravel()
 
 
 def test_items_never_straddle_a_block(rng):
