@@ -30,7 +30,7 @@ from engine.pairs import Pairs, cross_join, graph_pieces, require_one_condition,
 from engine.planning.radius import within
 from engine.planning.request import Request, checked_limit, checked_limits, nearest_request
 from engine.progress import OnProgress, reporting
-from engine.querying import Querier, frozen
+from engine.querying import Lasting, Querier, frozen
 from engine.results import GraphResult, RadiusResult, SearchResult
 from engine.search.finding.strategies import STRATEGIES
 from engine.search.task import COUNT, HITS, WITHIN
@@ -80,7 +80,7 @@ class Index(WholeJobs):
         self._memory = parse_memory(memory)
         self._on_damage = on_damage
         self._latest_querier: Querier | None = None
-        self._grouper = Grouper()
+        self._lasting = Lasting(Grouper(), {})
         self.io = TotalIO()
 
     @property
@@ -114,7 +114,7 @@ class Index(WholeJobs):
     def _querier(self) -> Querier:
         snapshot, querier = self._store.snapshot, self._latest_querier
         if querier is None or querier.snapshot is not snapshot:
-            querier = self._latest_querier = Querier(self._queried(), self.io, self._grouper)
+            querier = self._latest_querier = Querier(self._queried(), self.io, self._lasting)
         return querier
 
     def search(
@@ -456,7 +456,7 @@ class Index(WholeJobs):
     def close(self) -> None:
         """Let go of the files. Results stay usable, and queries under way finish."""
         self._store.close()
-        self._latest_querier = None
+        self._latest_querier, self._lasting = None, Lasting(Grouper(), {})
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -49,11 +49,19 @@ def frozen(params: Any) -> Any:
     return parameters(params)
 
 
-class Querier:
-    """Keeps the plans and working memory of one snapshot. Safe to share between threads."""
+class Lasting(NamedTuple):
+    """What a handle keeps from one snapshot to the next."""
 
-    def __init__(self, snapshot: Snapshot, io: TotalIO, grouper: Grouper | None = None) -> None:
-        self.snapshot, self.io, self._grouper = snapshot, io, grouper or Grouper()
+    grouper: Grouper
+    workspaces: dict[Any, Workspaces]
+
+
+class Querier:
+    """Keeps the plans of one snapshot. Safe to share between threads."""
+
+    def __init__(self, snapshot: Snapshot, io: TotalIO, lasting: Lasting | None = None) -> None:
+        self.snapshot, self.io = snapshot, io
+        self._grouper, self._workspaces = lasting or Lasting(Grouper(), {})
         self._settings = settings = snapshot.settings
         metric_of(settings).require_distances()
         io.stored_rows = snapshot.rows + snapshot.deleted_rows
@@ -62,7 +70,6 @@ class Querier:
         self._unchecked_types = {np.dtype("uint8")} if packs_bits(settings.metric) else _SELF_CHECKING_TYPES
         self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
         self._plans: dict[Any, Plan] = {}
-        self._workspaces: dict[Any, Workspaces] = {}
 
     def checked(self, queries: Any) -> np.ndarray:
         """Any form of queries as a usable (m, d) array."""

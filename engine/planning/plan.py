@@ -15,7 +15,7 @@ from engine.pager.state import PageError
 from engine.planning.request import Request
 from engine.planning.routes import NEVER, is_descended
 from engine.planning.tasks import Searched, steps_for
-from engine.planning.workspace import MOST_MEMBERS, Workspaces, candidate_room
+from engine.planning.workspace import MOST_MEMBERS, Workspaces, candidate_room, needs_of
 from engine.search.driver import Call, search_segment
 from engine.search.grouping import NO_SEAT, ROOM_PER_GROUP
 from engine.search.task import COUNTERS, WITHIN, Task
@@ -78,7 +78,7 @@ class Plan:
     io
         Where to add the counters of every query.
     workspaces
-        A cache of working memory, shared by all plans for these segments.
+        A cache of working memory, which plans share.
     filter_reads
         Its pages count for every query, and its misses for the first.
     """
@@ -103,9 +103,13 @@ class Plan:
             self._search_segment = search_segment.compiled
             segments, room = [part.segment for part in parts], candidate_room(k)
             may_share = self.sweeps or self.least_screened <= MOST_MEMBERS
-            for key in {(False, room), (may_share, room)} - workspaces.keys():
-                workspaces[key] = Workspaces(segments, *key)
-            self.alone, self.together = workspaces[False, room], workspaces[may_share, room]
+            needs, pools = needs_of(segments), {}
+            for key in {(False, room), (may_share, room)}:
+                pool = workspaces.get(key)
+                pools[key] = workspaces[key] = (
+                    pool if pool and pool.needs == needs else Workspaces(segments, *key)
+                )
+            self.alone, self.together = pools[False, room], pools[may_share, room]
 
     def run(
         self,

@@ -40,6 +40,8 @@ MOST_MEMBERS = 512
 _MEMBERS_BYTES, _FILE_BYTES_PER_MEMBERS_BYTE = 32 << 20, 80
 # Room for candidates, so that a query seldom measures any before it has seen better ones.
 _SMALL_K, _CANDIDATES_FOR_SMALL_K, _CANDIDATES = 64, 320, 4096
+# Room to count a few more pages, so that the pending rows can grow.
+_SPARE_PAGES = 511
 _QUERY = np.dtype(Query)
 
 
@@ -47,19 +49,35 @@ def candidate_room(k: int) -> int:
     return _CANDIDATES_FOR_SMALL_K if k <= _SMALL_K else _CANDIDATES
 
 
+def needs_of(segments: Sequence[Segment]) -> tuple[object, ...]:
+    """Equal for any segments that the same workspaces suit, as they do after most small changes."""
+    headers = (segment.header for segment in segments)
+    return (
+        max(segment.regions.end for segment in segments) | _SPARE_PAGES,
+        any(segment.pages.is_cached for segment in segments),
+        *(
+            (bytes(each.shape), each.block_size, each.tree, each.nodes, each.nodes and each.runs)
+            for each in headers
+        ),
+    )
+
+
 class Workspaces:
-    """For one set of segments and one size. `idle` is a list because its pop and append are atomic."""
+    """For some `needs` and one size. It keeps no file open. The pop and append of `idle` are atomic."""
 
     def __init__(self, segments: Sequence[Segment], is_for_sweeps: bool, candidates: int) -> None:
         self.idle: list[Search] = []
-        self._segments, self._shapes = segments, [segment.header.shape for segment in segments]
+        self.needs, self._block_size = needs_of(segments), segments[0].header.block_size
+        self._shapes = [segment.header.shape for segment in segments]
+        self._nodes = max(segment.header.nodes for segment in segments) + MAX_HEIGHT
+        self._node_bytes = max(4 * segment.view.nodes.words for segment in segments)
         self._is_cached = any(segment.pages.is_cached for segment in segments)
         self.are_kept = not (self._is_cached and is_for_sweeps)
         """A sweep's may take megabytes, which a handle with a bounded cache gives back."""
         self._ranked_runs = padded(
             max(each.header.runs * (each.header.shape.planes > 0) for each in segments)
         )
-        self._pages = max(segment.regions.end for segment in segments)
+        self._pages = max(segment.regions.end for segment in segments) | _SPARE_PAGES
         codes = (
             max(probe_words(shape.planes, shape.plane_axes), FIRST_WORD + shape.tile_bytes // 4)
             for shape in self._shapes
@@ -85,7 +103,7 @@ class Workspaces:
         self.members = max(1, min(MOST_MEMBERS, room // each)) if is_for_sweeps else 1
 
     def _cursor(self, column: int, worth: int, longest_read: int = 0) -> Cursor:
-        return new_cursor(column, worth, longest_read, self._segments[0].header.block_size, self._is_cached)
+        return new_cursor(column, worth, longest_read, self._block_size, self._is_cached)
 
     def _queries(self) -> tuple[np.ndarray, dict[tuple[str, ...], np.ndarray]]:
         """The members, each with its share of an array for every span; and those arrays."""
@@ -158,8 +176,7 @@ class Workspaces:
     def new(self) -> Search:
         """Most of this is never touched, and so takes no memory."""
         members, dimensions = self.members, self._shapes[0].dimensions
-        nodes = max(segment.header.nodes for segment in self._segments) + MAX_HEIGHT
-        node_bytes = max(4 * segment.view.nodes.words for segment in self._segments)
+        nodes, node_bytes = self._nodes, self._node_bytes
         words = -(-members // 64)
         return Search(
             placer=Placer(
