@@ -13,12 +13,13 @@ from engine.errors import InvalidInputError
 from engine.formats import read_queries
 from engine.metrics import check_rows, metric_of, packs_bits
 from engine.pager.report import TotalIO
-from engine.planning.plan import NOTHING, QUERY_TYPES, Plan
+from engine.planning.plan import NOTHING, PLAIN_CALL, QUERY_TYPES, Plan
 from engine.planning.request import Request, nearest_request
 from engine.planning.tasks import Searched, least_pages
 from engine.planning.workspace import Workspaces
 from engine.results import Origin, RadiusResult, SearchResult
 from engine.search.task import (
+    COUNTERS,
     HITS,
     NEAREST,
     UNPROVEN,
@@ -32,6 +33,7 @@ Options = tuple[Any, ...]
 params and group_by; and then those of `nearest_request`, from k on."""
 
 _PLANS_KEPT = 16
+_INT64 = np.dtype(np.int64)
 # In a larger batch, a bad last row would be found only after much work.
 _MOST_UNCHECKED = 2048
 # `nearest` asks for this many hits at first, and for no more than this at once.
@@ -70,6 +72,8 @@ class Querier:
         self._unchecked_types = {np.dtype("uint8")} if packs_bits(settings.metric) else _SELF_CHECKING_TYPES
         self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
         self._plans: dict[Any, Plan] = {}
+        self._direct: dict[Options, tuple[Plan, tuple[int, ...]]] = {}
+        """Plans that have answered one query, and the shape of its answer."""
 
     def checked(self, queries: Any) -> np.ndarray:
         """Any form of queries as a usable (m, d) array."""
@@ -120,6 +124,7 @@ class Querier:
         if key is not None:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
+                self._direct.clear()
             self._plans[key] = plan
         return plan
 
@@ -153,6 +158,30 @@ class Querier:
         self, queries: Any, options: Options, allow: Any, threads: int | None, left_out: np.ndarray = NOTHING
     ) -> SearchResult:
         """`left_out` has an id for each query, if the options say so."""
+        # In few dimensions, one query takes less time than the Python of the general way would.
+        try:
+            plan, shape = self._direct[options]
+        except KeyError, TypeError:
+            return self._search(queries, options, allow, threads, left_out)
+        if (
+            allow is None
+            and type(queries) is np.ndarray
+            and queries.shape in self._row_shapes
+            and queries.dtype in self._unchecked_types
+            and queries.flags.c_contiguous
+            and (threads is None or (type(threads) is int and threads > 0))
+        ):
+            distances, ids, counters = np.empty(shape), np.empty(shape, _INT64), bytearray(8 * COUNTERS)
+            try:
+                plan.run(plan.alone, plan.tasks, PLAIN_CALL, queries, distances, ids, counters)
+                return SearchResult(distances, ids, counters, self.origin)
+            except UnusableQueryError:
+                pass  # The general way names the value.
+        return self._search(queries, options, allow, threads, left_out)
+
+    def _search(
+        self, queries: Any, options: Options, allow: Any, threads: int | None, left_out: np.ndarray
+    ) -> SearchResult:
         # The kernel finds unusable values by itself, but only if there is something to search.
         is_ready = (
             type(queries) is np.ndarray
@@ -181,6 +210,8 @@ class Querier:
             self.checked(queries)  # names the value
             raise
         if not self.has_columns:
+            if key and is_alone and plan.tasks and left_out is NOTHING:
+                self._direct[options] = (plan, ids.shape)
             return SearchResult(distances, ids, counters, self.origin)
         k = plan.request.k
         result = SearchResult(distances, ids[:, :k].copy(), counters, self.origin)

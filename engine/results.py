@@ -50,13 +50,21 @@ class Origin(NamedTuple):
 class _Result:
     """Hits, with the counters of the queries that found them."""
 
-    __slots__ = ("_columns", "_origin", "counters", "distances", "has_keys", "ids")
+    __slots__ = ("_columns", "_counters", "_origin", "distances", "has_keys", "ids")
 
-    def __init__(self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray, origin: Origin) -> None:
-        self.distances, self.ids, self.counters = distances, ids, counters
+    def __init__(
+        self, distances: np.ndarray, ids: np.ndarray, counters: np.ndarray | bytearray, origin: Origin
+    ) -> None:
+        self.distances, self.ids, self._counters = distances, ids, counters
         self._origin = origin
         self._columns: pa.Table | Callable[[], pa.Table] | None = None
         self.has_keys = False
+
+    @property
+    def counters(self) -> np.ndarray:
+        """A row for each query. One query's may be given as bytes, which are quicker to make."""
+        counters = self._counters
+        return np.frombuffer(counters, np.int64)[None] if isinstance(counters, bytearray) else counters
 
     def attach_columns(self, columns: pa.Table | Callable[[], pa.Table] | None, has_keys: bool) -> None:
         """Give the hits their keys and attributes, or a function that makes them when first needed."""

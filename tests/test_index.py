@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -203,3 +204,33 @@ print(sorted({"sklearn", "scipy.linalg", "scipy.sparse", "pyarrow", "duckdb"} & 
 """
     command = [sys.executable, "-c", script, audits("grid", "ctree").index.path]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True) == "[]\n"
+
+
+def test_a_repeated_single_query_is_answered_and_checked_as_the_first(build):
+    rows = np.asfortranarray(np.arange(600.0).reshape(-1, 2))
+    index = build(rows)
+    results = [index.search(query, 2) for query in (rows[5].copy(), rows[0].copy(), rows[299], rows[7:9])]
+    assert [each.ids.tolist() for each in results] == [[[5, 4]], [[0, 1]], [[299, 298]], [[7, 6], [8, 7]]]
+    again = pickle.loads(pickle.dumps(results[1]))
+    assert (again.counts, again.exact, again.io.leaf_pages, index.io.queries) == ([2], [True], [1], 5)
+    assert index.search(np.zeros(2), 2, allow=[9]).ids.tolist() == [[9, -1]]
+    for query, threads, message in (
+        ([np.nan, 0], None, "NaN|nan"),
+        ([0.0], 1, "2"),
+        ([0.0, 0], 0, "threads"),
+    ):
+        with pytest.raises(engine.InvalidInputError, match=message):
+            index.search(np.array(query), 2, threads=threads)
+
+
+def test_workspaces_outlive_small_changes_and_hold_no_file(build, rng):
+    rows = rng.normal(size=(900, 3))
+    with engine.open(build(rows[:500], block_size=512).path, writable=True) as index:
+        replaced = weakref.ref(index.snapshot.stored[0].segment)
+        for end in range(550, 901, 50):
+            index.add(rows[end - 50 : end])
+            expected = np.linalg.norm(rows[:end] - rows[-60:, None], axis=2).argsort()[:, :3]
+            assert index.search(rows[-1], 3).ids.tolist() == expected[-1:].tolist()
+            assert index.search(rows[-60:], 3).ids.tolist() == expected.tolist()
+        index.compact()
+        assert replaced() is None

@@ -32,7 +32,7 @@ MOST_HITS = memory_limit() // 4 // HIT_BYTES
 """A result may take a quarter of the memory."""
 
 NOTHING = np.empty(0)
-_PLAIN_CALL = Call()
+PLAIN_CALL = Call()
 
 # Chunks of queries that go alone: long enough that the call is cheap beside them, short enough to share out.
 _DESCENTS_AT_ONCE, _COSTLY_DESCENTS_AT_ONCE = 4096, 64
@@ -119,7 +119,7 @@ class Plan:
         queries: np.ndarray,
         distances: np.ndarray,
         ids: np.ndarray,
-        counters: np.ndarray,
+        counters: np.ndarray | bytearray,
     ) -> None:
         """One chunk through every segment. A workspace that met a failure is not used again."""
         try:
@@ -131,7 +131,9 @@ class Plan:
                 segment.pages.notice_losses()
         query_type = QUERY_TYPES[queries.dtype]
         if self.request.groups:
-            room = np.full((len(counters), ROOM_PER_GROUP * tasks[0].k), NO_SEAT, np.int32)
+            room = np.full(
+                (queries.size // queries.shape[-1], ROOM_PER_GROUP * tasks[0].k), NO_SEAT, np.int32
+            )
             call = Call.from_buffer_copy(call)
             call.assign(groups=room)
         try:
@@ -183,7 +185,7 @@ class Plan:
             return distances, ids, self.unsearched(count)
         if count == 1 and (threads is None or thread_count(threads)):
             counters = np.empty((1, COUNTERS), np.int64)
-            call = _PLAIN_CALL if left_out is NOTHING else Call(left_out=left_out)
+            call = PLAIN_CALL if left_out is NOTHING else Call(left_out=left_out)
             self.run(self.alone, self.tasks, call, queries, distances, ids, counters)
             if self.filter_reads.misses:
                 self.add_reads(counters)

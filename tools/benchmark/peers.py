@@ -150,6 +150,8 @@ def napf_peer(run: Run, work: Workload, threads: int) -> Peer:
     """nanoflann. Like SciPy's tree, it starts its threads anew in every call."""
     norm = int(_MINKOWSKI.get(work.metric, 2))
     search = run.once((work.key, "napf"), lambda: optional("napf").KDT(points_of(run, work), norm)).knn_search
+    if threads == 1:
+        return Peer("napf", THREAD_BATCH, search)
     return Peer(
         "napf",
         THREAD_BATCH,

@@ -16,7 +16,7 @@ from tools.benchmark.workload import require
 
 SPEED = {
     "elnino": {"batch": Target(4, 8), "single": Target(2, 4)},
-    "cities": {"batch": Target(1, 2), "single": Target(0.6, 1)},
+    "cities": {"batch": Target(1.2, 2.5), "single": Target(1, 2)},
     "fmnist": {"batch": Target(3, 6), "single": Target(6, 12)},
     "sift": {"batch": Target(4, 8), "single": Target(5, 10)},
     "glosses": {"batch": Target(2, 4), "single": Target(3, 6)},
