@@ -88,7 +88,7 @@ def test_looking_rows_up(named):
 
 
 def test_the_smaller_index_of_a_join_asks_and_its_pairs_come_in_bounded_chunks(build, monkeypatch):
-    monkeypatch.setattr(pairs, "_PAIRS_AT_ONCE", 100)
+    monkeypatch.setattr(pairs, "PAIRS_AT_ONCE", 100)
     small = build([[0.0], [-5.0]], ids=[7, 8])
     with engine.open(build(np.arange(700.0)[:, None]).path, writable=True) as big:
         big.add(np.arange(700.0, 750.0)[:, None])
@@ -101,7 +101,7 @@ def test_the_smaller_index_of_a_join_asks_and_its_pairs_come_in_bounded_chunks(b
 
 
 def test_joins_and_graphs_come_in_bounded_chunks(build, monkeypatch):
-    monkeypatch.setattr(pairs, "_PAIRS_AT_ONCE", 1000)
+    monkeypatch.setattr(pairs, "PAIRS_AT_ONCE", 1000)
     index = build(np.arange(500.0)[:, None])
     chunks = list(index.join(np.inf))
     assert max(len(left) for left, _, _ in chunks) <= 2000

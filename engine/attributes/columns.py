@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from engine.arrays import IntArray
 from engine.attributes import table as tables
-from engine.attributes.buffers import arrow_integers
+from engine.attributes.buffers import arrow_integers, fixed_array, fixed_bytes, fixed_width
 from engine.attributes.schema import conform
 from engine.attributes.table import UNCOUNTED, Hits, Layer, Readers, Table
 from engine.attributes.types import converted
@@ -92,10 +92,26 @@ def overlaid(schema: pa.Schema, rows: int, layers: Sequence[Layer]) -> pa.Record
         if len(stack[-1]) == rows:
             arrays.append(stack[-1])
             continue
+        if (
+            len(stack[0]) == rows
+            and pa.types.is_primitive(kind)
+            and not any(each.null_count for each in stack)
+        ):
+            arrays.append(_patched(stack, [layers[number][0] for number in numbers]))
+            continue
         if numbers not in orders:
             orders[numbers] = _order(rows, [layers[number][0] for number in numbers])
         arrays.append(pa.concat_arrays(stack).take(orders[numbers]))
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _patched(stack: Sequence[pa.Array], layers: Sequence[IntArray]) -> pa.Array:
+    """For values of a fixed width, whose first layer is whole. It is much quicker than Arrow's `take`."""
+    item = f"V{fixed_width(stack[0].type)}"
+    values = fixed_bytes(stack[0]).copy()
+    for held, patch in zip(layers[1:], stack[1:], strict=True):
+        values.view(item)[held] = fixed_bytes(patch).view(item)
+    return fixed_array(stack[0].type, values)
 
 
 def _order(rows: int, layers: Sequence[IntArray]) -> pa.Array:

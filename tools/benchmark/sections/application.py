@@ -29,8 +29,8 @@ from tools.benchmark.workload import Workload, require, require_close
 K = 10
 # Each store's turns at one call, which alternate with the others'.
 ROUNDS, TURN_SECONDS = 2, 0.04
-# A peer's loop is stopped after this long. Its later steps would only be slower, since it grows.
-LOOP_SECONDS = 30
+# After so long, a peer is stopped if it is behind by this factor. Later steps are slower, since it grows.
+LEAST_LOOP_SECONDS, FAR_BEHIND = 4, 1.5
 # A brute force for every search of the loop would take longer than the loop.
 CHECKED_EVERY = 50
 
@@ -129,10 +129,14 @@ def _calls(truth: Truth) -> Iterator[tuple[str, str, Callable[[int], Any], Calla
 
 
 def _row(case: str, seconds: dict[type[Store], float]) -> Row:
-    """Times faster than the fastest exact peer, with every peer's time beside it."""
+    """Times faster than the fastest peer that promises as much, with every peer's time beside it."""
     ours = seconds.pop(Nearpage)
     beside = "; ".join(f"{kind.name} {duration(each)}" for kind, each in seconds.items())
-    rivals = [each for kind, each in seconds.items() if kind.is_exact or "search" not in case]
+    rivals = [
+        each
+        for kind, each in seconds.items()
+        if (kind.is_exact or "search" not in case) and (kind.is_durable or case != "create")
+    ]
     details = {"ours": ours, "peers": {kind.name: each for kind, each in seconds.items()}}
     return Row(case, duration(ours), beside, min(rivals, default=ours) / ours, details=details)
 
@@ -166,7 +170,7 @@ def _time_creating(run: Run, dimensions: int, folder: Path) -> None:
     run.add(_row("create", {kind: min(create(kind, n) for n in range(3)) for kind in stores()}))
 
 
-def loop(store: Store, truth: Truth, writes: int, most_seconds: float = np.inf) -> tuple[float, int]:
+def loop(store: Store, truth: Truth, writes: int, stops: Callable[[float, int], bool]) -> tuple[float, int]:
     """Add a document, change one row's stars, and search; again and again. Returns seconds and writes."""
     seconds, work, random = 0.0, truth.work, np.random.default_rng(0)
     for step in range(writes // 2):
@@ -182,24 +186,27 @@ def loop(store: Store, truth: Truth, writes: int, most_seconds: float = np.inf) 
         truth.count, truth.stars[changed] = added.stop, stars
         if store.is_exact and step % CHECKED_EVERY == CHECKED_EVERY - 1:
             truth.check(keys, query, truth.passing(source, least_stars))
-        if seconds > most_seconds:
+        if stops(seconds, 2 * (step + 1)):
             break
     return seconds, 2 * (step + 1)
 
 
 def _time_loop(run: Run, work: Workload, folder: Path, first: int, writes: int) -> None:
-    start, ours = replace(work, rows=work.rows[:first]), 0.0
+    start, ours = replace(work, rows=work.rows[:first]), np.inf
+
+    def is_far_behind(seconds: float, done: int) -> bool:
+        return seconds > run.size(LEAST_LOOP_SECONDS, quick=1) and seconds / done > FAR_BEHIND * ours / writes
+
     for kind in stores():
         with closing(filled(kind, start, folder / kind.__name__)) as store:
-            most = np.inf if kind is Nearpage else run.size(LOOP_SECONDS, quick=1)
-            seconds, done = loop(store, Truth(work, first), writes, most)
+            seconds, done = loop(store, Truth(work, first), writes, is_far_behind)
         if kind is Nearpage:
             ours = seconds
             continue
         whole, note = seconds * writes / done, f", from its first {done:,} writes" * (done < writes)
         beside = f"{kind.name} {duration(whole)}{note}{'' if kind.is_durable else '; it does not sync'}"
         case, target = (
-            f"the loop from {first:,} rows, beside {kind.name}",
+            f"a loop of {writes:,} writes from {first:,} rows, beside {kind.name}",
             (NO_TARGET, NO_SLOWER)[kind.is_durable],
         )
         run.add(Row(case, duration(ours), beside, whole / ours, target))
@@ -208,10 +215,10 @@ def _time_loop(run: Run, work: Workload, folder: Path, first: int, writes: int) 
 def application(run: Run) -> None:
     if not run.chosen("glosses"):
         return
-    work, writes = run.data("glosses"), run.size(10_000, quick=100)
+    work = run.data("glosses")
     with run.case("create"), run.temporary() as folder:
         _time_creating(run, work.rows.shape[1], folder)
-    for rows in (run.size(1000, quick=200), run.size(90_000, quick=1000)):
+    for rows, writes in ((1000, 10_000), (90_000, 2000)) if not run.quick else ((200, 100),):
         with run.case(f"calls, {rows:,} rows"), run.temporary() as folder:
             _time_calls(run, replace(work, rows=work.rows[:rows]), folder)
         with run.case(f"the loop from {rows:,} rows"), run.temporary() as folder:
