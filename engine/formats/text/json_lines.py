@@ -76,7 +76,7 @@ def _table_or_complaint(block: Records, schema: pa.Schema | None) -> pa.Table | 
     try:
         return pa.json.read_json(pa.py_buffer(data), read, pa.json.ParseOptions(schema))
     except pa.ArrowInvalid as error:
-        return re.split(r"\.? in row |\. ", str(error).removeprefix("JSON parse error: "))[0]
+        return re.sub(r"^.*(parse error|_[A-Z]+): |(\.? in row |\. ).*", "", str(error))
 
 
 def _has_huge_floats(column: pa.Array) -> bool:
