@@ -23,7 +23,7 @@ from engine.pager.blocks import BlockFile
 from engine.pager.file import PagedFile, Reader, Reads
 from engine.segment import Segment
 
-SCAN_BYTES = 8 << 20
+SCAN_BYTES = 2 << 20  # A merge holds about ten times this, and must fit the least `memory` of 32 MB.
 
 Layer = tuple[IntArray, pa.RecordBatch]
 """Which of some wanted rows a table holds, ascending, and their columns."""

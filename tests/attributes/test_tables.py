@@ -277,5 +277,10 @@ def test_long_values_are_written_within_the_memory_budget(tmp_path, shape):
     try:
         assert len(engine.build(tmp_path / "index", chunks(), memory="32MB", **labels)) == 4000
         assert tracemalloc.get_traced_memory()[1] + max(in_arrow) - in_arrow[0] < 32e6
+        with engine.open(tmp_path / "index", writable=True, memory="32MB") as index:
+            index.delete([7])
+            tracemalloc.reset_peak()
+            index.compact()
+        assert tracemalloc.get_traced_memory()[1] < 16e6  # Arrow, which is not traced, needs the other half.
     finally:
         tracemalloc.stop()
