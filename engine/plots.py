@@ -14,6 +14,7 @@ from engine.catalog.clusters import cluster_ranges
 from engine.errors import InvalidInputError
 from engine.extras import import_extra
 from engine.metrics import packs_bits
+from engine.segment.clusters import GIVEN
 from engine.segment.layout import PADDING_ID
 from engine.settings import Settings
 from engine.trees.nodes import END, LINK, START, UNUSED, entries_of
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 FORMATS = (".png", ".svg", ".pdf")
 
-_INK, _PALE = "#1f5fa8", "#e3e7ec"
+_INK, _FAINT, _PALE = (0.12, 0.37, 0.66), (0.55, 0.69, 0.86), "#e3e7ec"
 _MARKERS = "os^Dv<>pP"  # Hollow, and one fewer than the colours, so that ninety series differ.
 _MEASURES = (
     ("pages", 1, "Disk accesses", "pages for one query"),
@@ -159,10 +160,16 @@ def draw_explanation(explanation: Explanation) -> Figure:
         width = 100 / len(stripes)
         strips.barh(place, 100, 0.6, color=_PALE)
         spans = [(stripe * width, width) for stripe in np.flatnonzero(stripes)]
-        strips.broken_barh(spans, (place - 0.3, 0.6), color=_INK, linewidth=0.4)
+        shares = np.minimum(stripes[stripes > 0] / (level.pages_stored // len(stripes)), 1)
+        inks = _FAINT + (np.array(_INK) - _FAINT) * shares[:, None]
+        strips.broken_barh(spans, (place - 0.3, 0.6), color=inks, linewidth=0.4)
     names = [f"{level.name}\n{level.pages_read:,} of {level.pages_stored:,}" for level in levels]
     strips.set_yticks(range(len(levels)), names)
-    strips.set(xlim=(0, 100), title="Pages read", xlabel="place among the pages of that kind (%)")
+    strips.set(
+        xlim=(0, 100),
+        title="Pages read (darker where more are)",
+        xlabel="place among the pages of that kind (%)",
+    )
     strips.invert_yaxis()
     return figure
 
@@ -185,24 +192,30 @@ def draw_index(index: Index) -> Figure:
         raise InvalidInputError("There is no tree to draw: the index is empty, or needs compact to get one.")
     figure, (scatter, sizes, fullness) = _panels([4.2, 2.6, 3.7], 3.8)
     part = max(snapshot.stored, key=lambda each: each.rows)
-    _, starts, ends = (ranges if len(ranges := cluster_ranges(part)) else _root_entries(part)).T
+    labels, starts, ends = (ranges if len(ranges := cluster_ranges(part)) else _root_entries(part)).T
     palette = import_extra("matplotlib", "plot").colormaps["tab20"].colors
     colours = np.resize(palette[0::2] + palette[1::2], (len(starts), 3))
 
     positions = _sampled_positions(part, snapshot.settings.dimensions)
     points, (across, up) = _flattened(part.segment.rows_at(positions), snapshot.settings)
     clusters = np.searchsorted(starts, positions, "right") - 1
-    scatter.scatter(*points.T, s=4, c=colours[clusters], linewidths=0)
-    scatter.set(
-        title=f"Top level ({snapshot.clustering}): {len(points):,} rows drawn", xlabel=across, ylabel=up
+    scatter.scatter(
+        *points.T, s=np.clip(4000 / max(len(points), 1), 4, 30), c=colours[clusters], linewidths=0
     )
+    top, unit = (f"Top level ({snapshot.clustering})", "cluster") if len(ranges) else ("The root", "entry")
+    scatter.set(title=f"{top}: {len(points):,} rows drawn", xlabel=across, ylabel=up)
 
     rows = [_live_rows(part, start, end) for start, end in zip(starts, ends, strict=True)]
-    sizes.bar(range(1, len(starts) + 1), rows, color=colours)
-    sizes.set(title="Rows in each cluster", xlabel="cluster", xticks=sorted({1, len(starts)}))
+    sizes.bar(range(len(starts)), rows, color=colours)
+    # As `Index.clusters` numbers those of a single segment.
+    labels = labels if snapshot.settings.clustering == GIVEN else np.arange(len(starts))
+    marked = np.unique(np.linspace(0, len(starts) - 1, 4 if len(starts) <= 4 else 2).round().astype(int))
+    sizes.set(title=f"Rows in each {unit}", xlabel=unit, xticks=marked, xticklabels=labels[marked])
+    sizes.locator_params(axis="y", integer=True)
+    sizes.yaxis.set_major_formatter("{x:,.0f}")
 
     use = page_use(index)
-    names = [f"{kind}\n{pages:,} pages" for kind, (pages, _) in use.items()]
+    names = [f"{kind}\n{pages:,} page{'s' * (pages > 1)}" for kind, (pages, _) in use.items()]
     shares = [100 * share for _, share in use.values()]
     fullness.barh(names, 100, 0.6, color=_PALE)
     fullness.bar_label(fullness.barh(names, shares, 0.6, color=_INK), fmt="%.0f%%", padding=3)

@@ -57,6 +57,12 @@ def test_the_picture_of_a_query_shows_its_counts(points):
         assert not level.pages_stored or plots.touched_stripes(found, level.name, 7).sum() == level.pages_read
 
 
+def test_the_later_planes_get_the_credit_for_the_rows_that_they_remove(build, rng):
+    rows = rng.normal(size=(3001, 160)).astype(np.float32)
+    levels = {level.name: level for level in build(rows[1:]).explain(rows[0]).levels}
+    assert levels["fine sketches"].rows_removed > 1500 > levels["sketches"].rows_removed
+
+
 def test_pages_are_drawn_emptier_after_a_deletion(plain):
     with engine.open("plain.idx", writable=True) as index:
         per_page = index.info.page_size

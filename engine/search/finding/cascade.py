@@ -290,13 +290,14 @@ def _add_packed(cascade: Cascade, query: Query, first: int, near: int, bounds: L
 @kernel
 def _take(task: Task, cascade: Cascade, query: Query, group: Group, bounds: Lanes) -> None:
     """Make candidates of a group's rows that are still within reach."""
-    near, before = at_most(bounds, splat(query.reach.length)) & group.allowed, query.candidate_count
+    near = at_most(bounds, splat(query.reach.length)) & group.allowed
     if group.run == PACKED:
         _add_packed(cascade, query, group.first, near, bounds)
     else:
         near = unpeeked(query, group.first, near & window_bits(query.window, group.first))
-        query.candidate_count += store_ranked(query.candidates, before, bounds, group.first, near)
-    query.tally.counters[SCAN_SURVIVORS] += query.candidate_count - before
+        query.candidate_count += store_ranked(
+            query.candidates, query.candidate_count, bounds, group.first, near
+        )
     room, may_end_sooner = len(query.candidates) - LANES, (task.goal == NEAREST) | (task.goal == ANY)
     if query.candidate_count > (lesser(_CANDIDATES_WAITING + task.k, room) if may_end_sooner else room):
         measure_candidates(task, cascade.measurer, query)
@@ -305,6 +306,11 @@ def _take(task: Task, cascade: Cascade, query: Query, group: Group, bounds: Lane
 @kernel
 def finish_visits(task: Task, cascade: Cascade) -> None:
     """Take those that wait through the other planes, and make candidates of the rows that remain."""
+    if len(cascade.queries) == 1:  # For `explain`: the first plane keeps or drops a group whole.
+        rows = 0
+        for index in range(cascade.group_count):
+            rows += count_ones(cascade.groups[index].allowed)
+        cascade.queries[0].tally.counters[SCAN_SURVIVORS] += rows
     for number in range(1, len(task.segment.planes)):
         if cascade.group_count:
             _scan_later_plane(task, cascade, number)
