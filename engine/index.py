@@ -28,9 +28,11 @@ from engine.pager.cache import Cache
 from engine.pager.report import TotalIO
 from engine.pairs import Pairs, cross_join, graph_pieces, require_one_condition, self_join, whole_graph
 from engine.planning.radius import within
-from engine.planning.request import Request, checked_limit, checked_limits, nearest_request
+from engine.planning.request import Request, checked_limit, checked_limits, checked_recall, nearest_request
 from engine.progress import OnProgress, reporting
 from engine.querying import Lasting, Querier, frozen
+from engine.recall.lessons import Lessons
+from engine.recall.searches import as_learnt
 from engine.results import GraphResult, RadiusResult, SearchResult
 from engine.search.finding.strategies import STRATEGIES
 from engine.search.task import COUNT, HITS, WITHIN
@@ -80,7 +82,7 @@ class Index(WholeJobs):
         self._memory = parse_memory(memory)
         self._on_damage = on_damage
         self._latest_querier: Querier | None = None
-        self._lasting = Lasting(Grouper(), {})
+        self._lasting = Lasting(Grouper(), {}, Lessons())
         self.io = TotalIO()
 
     @property
@@ -127,6 +129,7 @@ class Index(WholeJobs):
         params: Params = None,
         allow: Any = None,
         group_by: str | None = None,
+        recall: float | None = None,
         strategy: str = "auto",
         max_pages: int | None = None,
         eps: float = 0.0,
@@ -147,6 +150,9 @@ class Index(WholeJobs):
             Return only these ids.
         group_by
             An attribute. Return the best hit of each of the k nearest groups of rows that share its value.
+        recall
+            Return at least this share of the true hits, as a mean over queries, with 95% confidence. The
+            handle answers some queries exactly, and learns from them how far the others must go.
         strategy
             "auto" may share work among the queries. "best-first", "mds", "ads" and "ods" run each
             alone, with reproducible page counts. All give the same answer.
@@ -158,7 +164,7 @@ class Index(WholeJobs):
             None for every core.
         """
         params = params if params is None else frozen(params)
-        options = (type(k), False, where, params, group_by, k, max_distance, strategy, max_pages, eps)
+        options = (type(k), False, where, params, group_by, recall, k, max_distance, strategy, max_pages, eps)
         return self._querier().search(queries, options, allow, threads)
 
     def search_like(
@@ -172,6 +178,7 @@ class Index(WholeJobs):
         params: Params = None,
         allow: Any = None,
         group_by: str | None = None,
+        recall: float | None = None,
         strategy: str = "auto",
         max_pages: int | None = None,
         eps: float = 0.0,
@@ -180,7 +187,19 @@ class Index(WholeJobs):
         """`search` with stored rows as the queries, by id or key. No row is a hit of its own."""
         querier = self._querier()
         own = listing.named_ids("search_like", ids, keys, querier.snapshot.ids_of)
-        options = (type(k), True, where, frozen(params), group_by, k, max_distance, strategy, max_pages, eps)
+        options = (
+            type(k),
+            True,
+            where,
+            frozen(params),
+            group_by,
+            recall,
+            k,
+            max_distance,
+            strategy,
+            max_pages,
+            eps,
+        )
         return querier.search(querier.snapshot.get(own), options, allow, threads, own)
 
     def search_radius(
@@ -250,6 +269,7 @@ class Index(WholeJobs):
         params: Params = None,
         other_where: str | None = None,
         other_params: Params = None,
+        recall: float | None = None,
         threads: int | None = None,
     ) -> Iterator[Pairs]:
         """All pairs at most `radius` apart, as arrays (left ids, right ids, distances), a chunk at a time.
@@ -258,32 +278,37 @@ class Index(WholeJobs):
         index's rows comes once, the lesser id on the left. Chunks are in no particular order.
         Indexes that were built from tables have their coordinates matched by name.
         Both rows of a pair must pass `where`, unless the other index's have `other_where` instead.
+        With `recall`, at least that share of the pairs comes back, as judged by a sample of the rows.
         """
         querier = self._querier()
         radius = checked_limit(radius, "radius", querier.snapshot.settings.metric)
-        threads = thread_count(threads)
+        threads, share = thread_count(threads), checked_recall(recall)
         querier.snapshot.select(where, None, params)  # a bad filter fails here, not at the first pair
         ours, theirs = (where, frozen(params)), (other_where, frozen(other_params))
         has_other_condition = theirs != (None, None)
         if other is None:
             require_one_condition(other_where, other_params)
-            return self_join(querier, radius, threads, *ours)
+            return self_join(querier, radius, threads, *ours, share)
         if not isinstance(other, Index):
             raise InvalidInputError(
                 f"other must be an open index, not {type(other).__name__}: use engine.open"
             )
         return cross_join(
-            querier, other._querier(), radius, threads, (ours, theirs if has_other_condition else ours)
+            querier, other._querier(), radius, threads, (ours, theirs if has_other_condition else ours), share
         )
 
-    def knn_graph(self, k: int, *, threads: int | None = None) -> GraphResult:
-        """The k nearest other rows of every row, in order of id."""
-        return whole_graph(self._querier(), whole_number(k, "k"), threads)
+    def knn_graph(self, k: int, *, recall: float | None = None, threads: int | None = None) -> GraphResult:
+        """The k nearest other rows of every row, in order of id. `recall` is as in `search`."""
+        return whole_graph(self._querier(), whole_number(k, "k"), threads, checked_recall(recall))
 
-    def knn_graph_chunks(self, k: int, *, threads: int | None = None) -> Iterator[GraphResult]:
+    def knn_graph_chunks(
+        self, k: int, *, recall: float | None = None, threads: int | None = None
+    ) -> Iterator[GraphResult]:
         """The same graph in pieces, in bounded memory and no particular order."""
         querier = self._querier()
-        return map(querier.with_columns, graph_pieces(querier, whole_number(k, "k"), threads))
+        return map(
+            querier.with_columns, graph_pieces(querier, whole_number(k, "k"), threads, checked_recall(recall))
+        )
 
     def _clustered(
         self,
@@ -305,17 +330,26 @@ class Index(WholeJobs):
         radius: float | None = None,
         where: str | None = None,
         params: Params = None,
+        recall: float | None = None,
         strategy: str = "auto",
         max_pages: int | None = None,
     ) -> Explanation:
-        """Run one query, and report the rows and pages that each level of the cascade removed."""
+        """Run one query, and report the rows and pages that each level of the cascade removed.
+
+        With `recall`, it goes as far as this handle's single queries do by now, and teaches it nothing.
+        """
         querier = self._querier()
         request = nearest_request(querier.snapshot.settings.metric, k, radius, strategy, max_pages, 0.0)
+        share, note = checked_recall(recall, request), ""
+        if share < 1 and radius is not None:
+            raise InvalidInputError("A radius search is always exact: give only one of radius and recall.")
         plan = querier.plan(
             request if radius is None else replace(request, goal=WITHIN), where, params=params
         )
+        if share < 1:
+            plan, note = as_learnt(querier.stated(plan, share, where))
         counters, touched = plan.pages_touched(self._one_row(querier, query))
-        return explanation(plan.segments, touched, querier.origin.io(counters))
+        return explanation(plan.segments, touched, querier.origin.io(counters), note)
 
     def count(self, where: str | None = None, *, params: Params = None) -> int:
         """How many rows pass a condition. No vector is read."""
@@ -456,7 +490,7 @@ class Index(WholeJobs):
     def close(self) -> None:
         """Let go of the files. Results stay usable, and queries under way finish."""
         self._store.close()
-        self._latest_querier, self._lasting = None, Lasting(Grouper(), {})
+        self._latest_querier, self._lasting = None, Lasting(Grouper(), {}, Lessons())
 
     def __enter__(self) -> Self:
         return self

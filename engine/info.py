@@ -112,6 +112,8 @@ class Explanation:
     io: QueryIO
     distances: int
     """How many were computed: to rows, and for a function to vantage points. So these are its calls."""
+    stop: str = ""
+    """At a stated recall: where the query stopped, and why."""
 
     def _table(self) -> tuple[list[str], list[list[Any]]]:
         header = ["level", "rows left", "rows removed", "pages read", "of pages"]
@@ -120,10 +122,11 @@ class Explanation:
     def __str__(self) -> str:
         header, rows = self._table()
         lines = (f"{row[0]:<16}" + "".join(f"{cell:>14}" for cell in row[1:]) for row in (header, *rows))
-        return "\n".join([*lines, f"distances computed: {self.distances:,}"])
+        return "\n".join([*lines, f"distances computed: {self.distances:,}", self.stop]).rstrip()
 
     def _repr_html_(self) -> str:
-        return html_table(f"One query among {self.rows:,} rows: {self.distances:,} distances", *self._table())
+        title = f"One query among {self.rows:,} rows: {self.distances:,} distances. {self.stop}"
+        return html_table(title.removesuffix(". "), *self._table())
 
 
 def _regions(segment: Segment) -> dict[str, range]:
@@ -140,7 +143,7 @@ def _regions(segment: Segment) -> dict[str, range]:
     }
 
 
-def explanation(segments: list[Segment], touched: list[np.ndarray], io: QueryIO) -> Explanation:
+def explanation(segments: list[Segment], touched: list[np.ndarray], io: QueryIO, stop: str) -> Explanation:
     rows = io.stored_rows
     pages = tuple(
         SegmentPages(_regions(segment), each) for segment, each in zip(segments, touched, strict=True)
@@ -170,4 +173,6 @@ def explanation(segments: list[Segment], touched: list[np.ndarray], io: QueryIO)
             Level(name, rows_left, before - rows_left, read, sum(len(each.regions[name]) for each in pages))
         )
         before = rows_left
-    return Explanation(rows, tuple(levels), pages, io, counters[DISTANCES] + counters[VANTAGE_DISTANCES])
+    return Explanation(
+        rows, tuple(levels), pages, io, counters[DISTANCES] + counters[VANTAGE_DISTANCES], stop
+    )

@@ -16,6 +16,7 @@ from engine.planning.plan import MOST_HITS, Plan, too_large
 from engine.planning.radius import within
 from engine.planning.request import Request
 from engine.querying import Querier
+from engine.recall.own_rows import graph_plan, join_plan
 from engine.results import GraphResult, Origin
 from engine.search.task import COUNTERS, HITS, NEAREST, WITHIN
 
@@ -39,12 +40,16 @@ def pairs_of(
     threads: int | None,
     later_only: bool,
     order: np.ndarray | None = None,
+    recall: float = 1.0,
 ) -> Iterator[Pairs]:
     """The part's rows in `mask` against a plan, in batches sized to keep the pairs in memory bounded.
 
     `order` rearranges their dimensions.
     """
-    batch = _FIRST_BATCH
+    plan, batch = (
+        join_plan(plan, part.segment, mask, radius, recall, threads, later_only, order),
+        _FIRST_BATCH,
+    )
     for positions, vectors, ids in _rows(part, mask):
         if order is not None:
             vectors = np.ascontiguousarray(vectors.take(order, axis=1))
@@ -85,7 +90,7 @@ def _many_pairs(plan: Plan, row: np.ndarray, own: np.ndarray, radius: float, fir
 
 
 def self_join(
-    querier: Querier, radius: float, threads: int | None, where: str | None = None, params: Any = None
+    querier: Querier, radius: float, threads: int | None, where: str | None, params: Any, recall: float
 ) -> Iterator[Pairs]:
     """Each pair once, the lesser id first: a row looks only at later positions and later parts."""
     selection = querier.snapshot.select(where, None, params)
@@ -93,7 +98,9 @@ def self_join(
         for searched, later_only in ((slice(number, number + 1), True), (slice(number + 1, None), False)):
             plan = querier.plan(Request(WITHIN), where, None, searched, params)
             if plan.segments:
-                for left, right, distances in pairs_of(plan, part, mask, radius, threads, later_only):
+                for left, right, distances in pairs_of(
+                    plan, part, mask, radius, threads, later_only, None, recall
+                ):
                     yield np.minimum(left, right), np.maximum(left, right), distances
 
 
@@ -132,7 +139,12 @@ def joinable_order(left: Querier, right: Querier) -> np.ndarray | None:
 
 
 def cross_join(
-    left: Querier, right: Querier, radius: float, threads: int | None, conditions: Sequence[tuple[Any, Any]]
+    left: Querier,
+    right: Querier,
+    radius: float,
+    threads: int | None,
+    conditions: Sequence[tuple[Any, Any]],
+    recall: float,
 ) -> Iterator[Pairs]:
     """`conditions` has the where and params of the left rows, and those of the right."""
     order = joinable_order(left, right)
@@ -148,7 +160,7 @@ def cross_join(
     return (
         (found, asking, distances) if is_swapped else (asking, found, distances)
         for part, mask in zip(left.snapshot.parts, asked.masks, strict=True)
-        for asking, found, distances in pairs_of(plan, part, mask, radius, threads, False, order)
+        for asking, found, distances in pairs_of(plan, part, mask, radius, threads, False, order, recall)
     )
 
 
@@ -168,10 +180,11 @@ def _matching_order(left: Layout | None, right: Layout | None, dimensions: int) 
     return np.arange(dimensions).reshape(len(ours), -1)[found].reshape(-1)
 
 
-def graph_pieces(querier: Querier, k: int, threads: int | None) -> Iterator[GraphResult]:
+def graph_pieces(querier: Querier, k: int, threads: int | None, recall: float) -> Iterator[GraphResult]:
     """The neighbour graph, some rows at a time, without keys or attributes."""
-    plan, step = querier.plan(Request(NEAREST, k + 1)), max(1, PAIRS_AT_ONCE // (k + 1))
+    exact, step = querier.plan(Request(NEAREST, k + 1)), max(1, PAIRS_AT_ONCE // (k + 1))
     for part in querier.snapshot.parts:
+        plan = graph_plan(exact, part.segment, part.live, recall, threads)
         for _, vectors, ids in _rows(part, part.live):
             for start in range(0, len(ids), step):
                 own = ids[start : start + step]
@@ -186,8 +199,8 @@ def graph_pieces(querier: Querier, k: int, threads: int | None) -> Iterator[Grap
                 yield piece
 
 
-def whole_graph(querier: Querier, k: int, threads: int | None) -> GraphResult:
-    pieces = graph_pieces(querier, k, threads)
+def whole_graph(querier: Querier, k: int, threads: int | None, recall: float) -> GraphResult:
+    pieces = graph_pieces(querier, k, threads, recall)
     return querier.with_columns(in_order_of_id(pieces, querier.snapshot.rows, k, querier.origin))
 
 

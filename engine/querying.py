@@ -14,9 +14,12 @@ from engine.formats import read_queries
 from engine.metrics import check_rows, metric_of, packs_bits
 from engine.pager.report import TotalIO
 from engine.planning.plan import NOTHING, PLAIN_CALL, QUERY_TYPES, Plan
-from engine.planning.request import Request, nearest_request
+from engine.planning.request import Effort, Request, checked_recall, nearest_request
 from engine.planning.tasks import Searched, least_pages
 from engine.planning.workspace import Workspaces
+from engine.recall.lessons import Aim, Lessons
+from engine.recall.plans import Plans, may_gain
+from engine.recall.searches import StatedPlan
 from engine.results import Origin, RadiusResult, SearchResult
 from engine.search.task import (
     COUNTERS,
@@ -30,7 +33,7 @@ from engine.sketch.model import FEW_DIMENSIONS
 Result = TypeVar("Result", bound=SearchResult | RadiusResult)
 Options = tuple[Any, ...]
 """A search's arguments, unchecked: the type of k; whether each query leaves an id out; where, `frozen`
-params and group_by; and then those of `nearest_request`, from k on."""
+params, group_by and recall; and then those of `nearest_request`, from k on."""
 
 _PLANS_KEPT = 16
 _INT64 = np.dtype(np.int64)
@@ -56,6 +59,7 @@ class Lasting(NamedTuple):
 
     grouper: Grouper
     workspaces: dict[Any, Workspaces]
+    lessons: Lessons
 
 
 class Querier:
@@ -63,7 +67,7 @@ class Querier:
 
     def __init__(self, snapshot: Snapshot, io: TotalIO, lasting: Lasting | None = None) -> None:
         self.snapshot, self.io = snapshot, io
-        self._grouper, self._workspaces = lasting or Lasting(Grouper(), {})
+        self._grouper, self._workspaces, self._lessons = lasting or Lasting(Grouper(), {}, Lessons())
         self._settings = settings = snapshot.settings
         metric_of(settings).require_distances()
         io.stored_rows = snapshot.rows + snapshot.deleted_rows
@@ -71,9 +75,9 @@ class Querier:
         self.has_columns = snapshot.has_keys or bool(snapshot.attribute_names)
         self._unchecked_types = {np.dtype("uint8")} if packs_bits(settings.metric) else _SELF_CHECKING_TYPES
         self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
-        self._plans: dict[Any, Plan] = {}
-        self._direct: dict[Options, tuple[Plan, tuple[int, ...]]] = {}
-        """Plans that have answered one query, and the shape of its answer."""
+        self._plans: dict[Any, Plan | StatedPlan] = {}
+        self._direct: dict[Options, tuple[Plan, tuple[int, ...], Aim | None]] = {}
+        """Exact plans that have answered one query; the shape of its answer; and a stated recall's aim."""
 
     def checked(self, queries: Any) -> np.ndarray:
         """Any form of queries as a usable (m, d) array."""
@@ -99,7 +103,7 @@ class Querier:
         """One that `is_alone` is quicker to make, and slower on a batch."""
         selection = self.snapshot.select(where, allow, params)
         key = (request, selection, is_alone) if allow is None and parts is None and group_by is None else None
-        if key is not None and (known := self._plans.get(key)) is not None:
+        if key is not None and isinstance(known := self._plans.get(key), Plan):
             return known
         counts = [0] * len(selection.counts)
         counts[parts or slice(None)] = selection.counts[parts or slice(None)]
@@ -120,7 +124,17 @@ class Querier:
         """For masks of the caller's own, one for each part."""
         return Plan(request, searched, self.io, self._workspaces)
 
-    def _remember(self, key: Any, plan: Plan) -> Plan:
+    def stated(
+        self, plan: Plan, recall: float | Effort, where: str | None, allow: Any = None, group_by: Any = None
+    ) -> Plan | StatedPlan:
+        """What keeps a recall in place of this exact plan: the plan itself, if nothing can be quicker."""
+        if recall == 1 or not may_gain(plan):
+            return plan
+        if isinstance(recall, Effort):  # A shard makes the effort that its client has learnt.
+            return Plans(plan).making(recall)
+        return StatedPlan(plan, recall, self._lessons, (where, allow is None, group_by), self.snapshot.rows)
+
+    def _remember[P: Plan | StatedPlan](self, key: Any, plan: P) -> P:
         if key is not None:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
@@ -160,7 +174,7 @@ class Querier:
         """`left_out` has an id for each query, if the options say so."""
         # In few dimensions, one query takes less time than the Python of the general way would.
         try:
-            plan, shape = self._direct[options]
+            plan, shape, aim = self._direct[options]
         except KeyError, TypeError:
             return self._search(queries, options, allow, threads, left_out)
         if (
@@ -170,6 +184,7 @@ class Querier:
             and queries.dtype in self._unchecked_types
             and queries.flags.c_contiguous
             and (threads is None or (type(threads) is int and threads > 0))
+            and (aim is None or aim.rests_once_more())
         ):
             distances, ids, counters = np.empty(shape), np.empty(shape, _INT64), bytearray(8 * COUNTERS)
             try:
@@ -197,11 +212,13 @@ class Querier:
         except TypeError:  # an unhashable option, such as a 0-d array
             plan, key = None, None
         if plan is None:
-            _, leaves_out, where, params, group_by, *asked = options
+            _, leaves_out, where, params, group_by, recall, *asked = options
             request = nearest_request(self._settings.metric, *asked)
+            recall = recall if isinstance(recall, Effort) else checked_recall(recall, request)
             if leaves_out:
                 request = replace(request, leaves_out=True)
-            plan = self._remember(key, self.plan(request, where, allow, None, params, group_by, is_alone))
+            plan = self.plan(request, where, allow, None, params, group_by, is_alone)
+            plan = self._remember(key, self.stated(plan, recall, where, allow, group_by))
         if is_ready and not plan.segments:
             self.checked(queries)
         try:
@@ -210,8 +227,11 @@ class Querier:
             self.checked(queries)  # names the value
             raise
         if not self.has_columns:
-            if key and is_alone and plan.tasks and left_out is NOTHING:
-                self._direct[options] = (plan, ids.shape)
+            if key and is_alone and plan.segments and left_out is NOTHING:
+                if isinstance(plan, StatedPlan):
+                    self._direct[options] = (plan.plans.exact, ids.shape, plan.aims[False])
+                elif plan.request.effort is None:
+                    self._direct[options] = (plan, ids.shape, None)
             return SearchResult(distances, ids, counters, self.origin)
         k = plan.request.k
         result = SearchResult(distances, ids[:, :k].copy(), counters, self.origin)

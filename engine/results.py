@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.extras import import_extra
 from engine.pager.report import QueryIO
-from engine.search.task import HITS, UNPROVEN
+from engine.search.task import EXPECTED_LOSS, HITS, UNPROVEN, WHOLE_LOSS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -92,6 +92,15 @@ class _Result:
         """For each query, whether its answer is proven exact."""
         exact: np.ndarray = self.counters[:, UNPROVEN] == 0
         return exact
+
+    @property
+    def recall(self) -> float | None:
+        """The mean share of the true hits that came back, as estimated from the queries that were checked.
+
+        1.0 if every answer is exact. None under `max_pages` or `eps`, which estimate nothing.
+        """
+        losses = self.counters[~self.exact, EXPECTED_LOSS]
+        return 1.0 - int(losses.sum()) / WHOLE_LOSS / max(len(self.counters), 1) if losses.all() else None
 
     @property
     def io(self) -> QueryIO:

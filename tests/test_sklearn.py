@@ -47,7 +47,8 @@ def test_estimator_checks(name):
     if hasattr(estimator, "transform"):
         estimator_checks.check_transformer_get_feature_names_out(name, estimator)
         estimator_checks.check_set_output_transform(name, estimator)
-    assert estimator.get_params() == getattr(neighbors, name)().get_params() | {"path": None}
+    own = {"path": None} | ({} if name.startswith("Radius") else {"recall": None})
+    assert estimator.get_params() == getattr(neighbors, name)().get_params() | own
 
 
 @pytest.mark.parametrize(

@@ -176,6 +176,14 @@ def glosses() -> np.ndarray:
     return _embedded(list(_definitions()), 64)
 
 
+def questions() -> np.ndarray:
+    """Queries for glosses that are unlike its rows, as real ones are."""
+    lines = (_debian_files("wordnet-base") / "wordnet/index.noun").read_text().splitlines()
+    nouns = [line.split()[0].replace("_", " ") for line in lines if not line.startswith(" ")]
+    chosen = np.random.default_rng(0).permutation(len(nouns))[:10_000]
+    return _embedded([f"what is the meaning of {nouns[at]}?" for at in chosen], 32)
+
+
 def _clauses(file: Path) -> Iterator[str]:
     """Stretches of four or more plain words, between any two marks."""
     with (gzip.open if file.suffix == ".dz" else open)(file, "rb") as stream:
@@ -213,7 +221,9 @@ def noise() -> np.ndarray:
     return np.random.default_rng(0).standard_normal((101_000, 128), np.float32)
 
 
-MAKERS = {maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses, phrases, molecules)}
+MAKERS = {
+    maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses, questions, phrases, molecules)
+}
 
 
 def load(name: str) -> np.ndarray:

@@ -49,7 +49,7 @@ class Batches:
         self._search, self._metric, self._k, self._device = search, metric, k, device
         self._size = max(1, HITS_AT_ONCE // k) if k else _FIRST_RADIUS_BATCH
         self.queries = self._hits = self._unproven = self._disk_accesses = self._misses = 0
-        self._seconds = self._percentages = 0.0
+        self._seconds = self._percentages = self._expected_loss = 0.0
         self._pages = dict.fromkeys(_PAGE_KINDS, 0)
         self._device_bytes: int | None = None
 
@@ -107,6 +107,7 @@ class Batches:
         self.queries += len(result.counts)
         self._hits += int(result.counts.sum())
         self._unproven += int((~result.exact).sum())
+        self._expected_loss += len(result.counts) * (1 - (result.recall or 1))
         self._disk_accesses += result.io.disk_accesses
         self._misses += int(result.io.cache_misses.sum())
         self._percentages += float(result.io.retrieval_percentage.sum())
@@ -115,6 +116,8 @@ class Batches:
 
     def summary(self, info: Info) -> Iterator[str]:
         proof = f"{self._unproven:,} not proven exact" if self._unproven else "exact"
+        if self._expected_loss:
+            proof += f", at an estimated recall of {1 - self._expected_loss / self.queries:.3f}"
         queries = counted(self.queries, "query", "queries")
         yield f"{queries}, {counted(self._hits, 'hit')}, {proof}, in {duration(self._seconds)}"
         if not self.queries:

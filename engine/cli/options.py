@@ -71,6 +71,9 @@ Params = Annotated[
     ),
 ]
 Strategy = Annotated[str, _text("--strategy", "NAME", "auto, best-first, mds, ads or ods.")]
+Recall = Annotated[
+    float | None, Option(metavar="SHARE", help="Find at least this share of the true answers, such as 0.95.")
+]
 MaxPages = Annotated[
     int | None, Option(min=1, metavar="N", help="Read no more pages for a query; nearer rows may be missed.")
 ]

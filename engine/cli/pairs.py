@@ -58,6 +58,7 @@ def join(
         str | None, Option(metavar="SQL", help="For the rows of OTHER, in place of --where.")
     ] = None,
     param: shared.Params = None,
+    recall: shared.Recall = None,
     threads: shared.Threads = None,
     cache: shared.Cache = None,
     scheduler: shared.Scheduler = None,
@@ -80,7 +81,7 @@ def join(
             return with_keys(with_keys(table, left, left_key="left"), right, right_key="right")
 
         started, count = time.perf_counter(), 0
-        found = left.join(radius, right if other else None, threads=threads, **conditions)
+        found = left.join(radius, right if other else None, recall=recall, threads=threads, **conditions)
         with result_writer(output, format) as write, progress_bars(output, format) as report:
             # An empty table first, so that a join without pairs still has its columns.
             write(table_of(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)))
@@ -98,6 +99,7 @@ def graph(
     in_order: Annotated[
         bool, Option("--sorted", help="In order of id at any size, which holds the graph in memory.")
     ] = False,
+    recall: shared.Recall = None,
     threads: shared.Threads = None,
     cache: shared.Cache = None,
     scheduler: shared.Scheduler = None,
@@ -116,9 +118,9 @@ def graph(
                 report("searching", 0, rows)
             pieces: Iterable[engine.GraphResult]
             if in_order or queries or rows * most_hits <= EDGES_SORTED:
-                pieces = [opened.knn_graph(most_hits, threads=threads)]
+                pieces = [opened.knn_graph(most_hits, recall=recall, threads=threads)]
             else:
-                pieces = opened.knn_graph_chunks(most_hits, threads=threads)
+                pieces = opened.knn_graph_chunks(most_hits, recall=recall, threads=threads)
             for piece in pieces:
                 table = piece.to_arrow()
                 write(with_keys(table, opened, query_key="query"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from engine.formats import Source
 
 DEFAULT_K = 10
+_LEARNT_FROM = 1000  # The queries that `explain` searches first, for a recall.
 
 
 def _query_opener(
@@ -85,6 +87,7 @@ def query(
     ] = None,
     allow: Annotated[list[str] | None, Option(metavar="LIST", help='Only these ids: "3,14,15".')] = None,
     allow_file: Annotated[Path | None, Option(metavar="FILE", help="Only these ids, one a line.")] = None,
+    recall: shared.Recall = None,
     max_pages: shared.MaxPages = None,
     eps: Annotated[
         float | None, Option(min=0, metavar="E", help="Accept a k-th distance this fraction too far.")
@@ -113,9 +116,13 @@ def query(
         require_named_columns("--keep", output, format)
     if radius is not None:
         nearest = {"-k": k, "--max-distance": max_distance, "--max-pages": max_pages, "--eps": eps}
-        refuse_with("--radius", nearest | {"--group-by": group_by, "--id": id, "--key": key})
+        refuse_with(
+            "--radius", nearest | {"--group-by": group_by, "--recall": recall, "--id": id, "--key": key}
+        )
     else:
         k = k or DEFAULT_K
+    if recall is not None:
+        refuse_with("--recall", {"--max-pages": max_pages, "--eps": eps})
     if scheduler is not None:
         refuse_with("--scheduler", {"--cold": cold})
     shared.refuse_replacing("--output", output, {"the queries in ": queries})
@@ -153,7 +160,7 @@ def query(
             search: Any = partial(opened.search_radius, radius=radius, **options)
         else:
             options |= {"max_distance": max_distance, "max_pages": max_pages, "eps": eps or 0.0}
-            search = partial(nearest_to, k=most_hits, group_by=group_by, **options)
+            search = partial(nearest_to, k=most_hits, group_by=group_by, recall=recall, **options)
 
         def prepare(first: np.ndarray) -> None:
             """Keep the loading of code out of the time, and out of the bytes read from the device."""
@@ -199,6 +206,7 @@ def explain(
     radius: shared.Radius = None,
     where: shared.Where = None,
     param: shared.Params = None,
+    recall: shared.Recall = None,
     max_pages: shared.MaxPages = None,
     strategy: shared.Strategy = "auto",
     as_json: shared.Json = False,
@@ -213,7 +221,9 @@ def explain(
     """Show the rows that each level removes for one query, and the pages that it reads."""
     exactly_one({"a file of queries": queries, "--vector": vector, "--id": id})
     if radius is not None:
-        refuse_with("--radius", {"-k": k, "--max-pages": max_pages})
+        refuse_with("--radius", {"-k": k, "--max-pages": max_pages, "--recall": recall})
+    if recall is not None and queries is None:
+        raise shared.UsageError("--recall needs a file of queries, to learn from them how far to go.")
     with open_index(index) as opened:
         info = opened.info
         if id is not None:
@@ -223,9 +233,13 @@ def explain(
             opener = _query_opener(opened.info, opened.snapshot.layout, queries, vector, **reading)
             point = _numbered_row(opener(), row)
         options: dict[str, Any] = {"where": where, "params": shared.parameters(param, where)}
-        found = opened.explain(
-            point, k or DEFAULT_K, radius=radius, strategy=strategy, max_pages=max_pages, **options
-        )
+        options |= {"k": k or DEFAULT_K, "recall": recall, "strategy": strategy, "max_pages": max_pages}
+        if recall is not None:
+            for each in islice(
+                chain.from_iterable(chunk.vectors for chunk in opener().chunks()), _LEARNT_FROM
+            ):
+                opened.search(each, **options)
+        found = opened.explain(point, radius=radius, **options)
     if plot:
         from engine import plots
 
@@ -233,9 +247,12 @@ def explain(
     pages, percentage = int(found.io.pages[0]), float(found.io.retrieval_percentage[0])
     if as_json:
         levels = [level._asdict() for level in found.levels]
-        print_json({"rows": found.rows, "pages": pages, "retrieval_percentage": percentage, "levels": levels})
+        figures = {"rows": found.rows, "pages": pages, "retrieval_percentage": percentage, "levels": levels}
+        print_json(figures | ({"stop": found.stop} if found.stop else {}))
         return
     cells = [[level.name, *(f"{count:,}" for count in level[1:])] for level in found.levels]
     print_table(["level", "rows left", "rows removed", "pages read", "of pages"], cells, right=range(1, 5))
     retrieved = f"{percentage:.3g}% of {counted(found.rows, 'row')} retrieved"
     print(f"{counted(pages, 'page')} read; {retrieved}, {scan_share(pages, info)}")
+    if found.stop:
+        print(found.stop)

@@ -19,6 +19,7 @@ from engine.distributed import jobs, merging, shards
 from engine.distributed.cluster import Cluster, homes
 from engine.distributed.folder import Shard, read_manifest
 from engine.distributed.merging import Answer
+from engine.distributed.recall import ShardedAsking
 from engine.distributed.shards import ShardedInfo
 from engine.errors import ClosedIndexError, InvalidInputError
 from engine.formats import read_queries
@@ -31,11 +32,22 @@ from engine.metrics import check_rows
 from engine.pager.report import TotalIO
 from engine.pairs import Pairs, in_order_of_id, require_one_condition
 from engine.planning.plan import MOST_HITS, too_large
-from engine.planning.request import checked_limit, checked_limits, nearest_request
+from engine.planning.request import (
+    Effort,
+    Request,
+    checked_limit,
+    checked_limits,
+    checked_recall,
+    nearest_request,
+)
 from engine.progress import OnProgress
 from engine.querying import frozen
+from engine.recall import lessons
+from engine.recall.own_rows import ROWS_PER_SAMPLED
+from engine.recall.plans import LEAST_ROWS
 from engine.results import GraphResult, Origin, RadiusResult, SearchResult
-from engine.search.task import HITS, UNPROVEN
+from engine.search.task import HITS, NEAREST, UNPROVEN
+from engine.sketch.model import PRINCIPAL, SKETCHES
 from engine.threads import thread_count
 
 if TYPE_CHECKING:
@@ -48,6 +60,8 @@ _BLOCK_BYTES = 4 << 20
 _BLOCK_HITS = 1 << 22
 # With fewer queries, a task's overhead outweighs a second thread.
 _LEAST_BLOCK = 64
+# Of a graph at a stated recall. They pass through the client.
+_MOST_SAMPLED_ROWS = 4096
 # Dask starts to spill at this share of a worker's memory limit, and later pauses and kills it.
 _SAFE_MEMORY_SHARE = 0.6
 
@@ -70,6 +84,11 @@ class _Version:
     @property
     def origin(self) -> Origin:
         return Origin(self.info.block_size, self.info.rows, self.info.metric)
+
+    @property
+    def may_gain(self) -> bool:
+        """From a stated recall."""
+        return self.info.sketch == SKETCHES[PRINCIPAL] and self.info.rows >= LEAST_ROWS * len(self.shards)
 
     def checked(self, queries: Any) -> np.ndarray:
         rows = read_queries(
@@ -102,7 +121,7 @@ class ShardedIndex(WholeJobs):
         self.path = Path(os.path.abspath(path))
         self.io: TotalIO = _ClusterIO()
         self.notes: list[str] = []
-        self._cluster, self._cache = cluster, cache
+        self._cluster, self._cache, self._lessons = cluster, cache, lessons.Lessons()
         self._open_version: _Version | None = self._latest()
 
     def _latest(self) -> _Version:
@@ -142,6 +161,7 @@ class ShardedIndex(WholeJobs):
         params: Params = None,
         allow: Any = None,
         group_by: str | None = None,
+        recall: float | None = None,
         strategy: str = "auto",
         max_pages: int | None = None,
         eps: float = 0.0,
@@ -150,7 +170,7 @@ class ShardedIndex(WholeJobs):
         """The k nearest rows of each query. The shards get equal parts of `max_pages`."""
         options: dict[str, Any] = {"k": k, "max_distance": max_distance, "max_pages": max_pages, "eps": eps}
         options |= {"where": where, "params": params, "group_by": group_by}
-        options |= {"strategy": strategy, "threads": threads}
+        options |= {"recall": recall, "strategy": strategy, "threads": threads}
         return self._search(self._version, queries, np.empty(0, np.int64), options, allow)
 
     def search_like(
@@ -164,6 +184,7 @@ class ShardedIndex(WholeJobs):
         params: Params = None,
         allow: Any = None,
         group_by: str | None = None,
+        recall: float | None = None,
         strategy: str = "auto",
         max_pages: int | None = None,
         eps: float = 0.0,
@@ -172,7 +193,7 @@ class ShardedIndex(WholeJobs):
         """`search` with stored rows as the queries, by id or key. No row is a hit of its own."""
         options: dict[str, Any] = {"k": k, "max_distance": max_distance, "max_pages": max_pages, "eps": eps}
         options |= {"where": where, "params": params, "group_by": group_by}
-        options |= {"strategy": strategy, "threads": threads}
+        options |= {"recall": recall, "strategy": strategy, "threads": threads}
         version = self._version
         own = listing.named_ids("search_like", ids, keys, partial(self._ids_of, version))
         return self._search(version, self._get(version, own), own, options, allow)
@@ -186,7 +207,15 @@ class ShardedIndex(WholeJobs):
         if max(len(rows), 1) * k > MOST_HITS:
             raise too_large(max(len(rows), 1) * k)
         max_pages = None if options["max_pages"] is None else request.max_pages // len(version.shards)
-        options |= {"k": k, "max_pages": max_pages}
+        options |= {"k": k, "max_pages": max_pages, "effort": None}
+        if (recall := checked_recall(options["recall"], request)) < 1 and len(rows) and version.may_gain:
+            asking = self._asking(version, request, rows, left_out, options, allow)
+            kind = request, len(left_out) > 0, str(options["where"]), allow is None, str(options["group_by"])
+            lessons.answer(
+                asking, self._lessons.about(kind, version.info.rows, (version.shards[0].build,)), recall
+            )
+            self.io.add_queries((answer := asking.whole()).counters)
+            return version.result(SearchResult, *merging.padded(answer, k), answer)
         answer = self._ask(version, shards.search, rows, left_out, options, allow)
         is_starved = ((answer.counters[:, HITS] == 0) & (answer.counters[:, UNPROVEN] > 0)).any()
         if (answer.is_refused or is_starved) and (max_pages or 0) < (least := answer.least_pages):
@@ -195,6 +224,44 @@ class ShardedIndex(WholeJobs):
                 f"{least} pages to reach a row: give at least {least * len(version.shards)}"
             )
         return version.result(SearchResult, *merging.padded(answer, k), answer)
+
+    def _asking(
+        self,
+        version: _Version,
+        request: Request,
+        rows: np.ndarray,
+        left_out: np.ndarray,
+        options: dict[str, Any],
+        allow: Any,
+    ) -> ShardedAsking:
+        allow, options = (
+            allow if allow is None else as_ids(allow, "allow"),
+            options | {"params": frozen(options["params"])},
+        )
+
+        def search(picks: np.ndarray, effort: Effort | None) -> Answer:
+            own, asked = left_out[picks] if len(left_out) else left_out, options | {"effort": effort}
+            return self._ask(version, shards.search, rows[picks], own, asked, allow, is_counted=False)
+
+        def needs(picks: np.ndarray, limits: np.ndarray, ids: np.ndarray) -> list[Any]:
+            task = partial(shards.needs, options=options)
+            return self._on_each(version.shards, task, rows[picks], limits, ids, allow)
+
+        return ShardedAsking(request, version.info, len(rows), search, needs)
+
+    def _graph_effort(self, version: _Version, k: int, recall: float) -> Effort | None:
+        if recall == 1 or not version.may_gain:
+            return None
+        count = min(version.info.rows // ROWS_PER_SAMPLED, _MOST_SAMPLED_ROWS, _BLOCK_HITS // k)
+        drawn = self._on_each(version.shards, partial(shards.random_rows, share=count / version.info.rows))
+        rows, own = map(np.concatenate, zip(*drawn, strict=True))
+        options: dict[str, Any] = dict.fromkeys(
+            ("max_distance", "max_pages", "where", "params", "group_by", "threads")
+        )
+        options |= {"k": k, "eps": 0.0, "strategy": "auto"}
+        return lessons.judge(
+            self._asking(version, Request(NEAREST, k), rows, own, options, None), recall, len(own)
+        )[1]
 
     def search_radius(
         self,
@@ -249,6 +316,7 @@ class ShardedIndex(WholeJobs):
         limits: np.ndarray,
         options: dict[str, Any],
         allow: Any,
+        is_counted: bool = True,
     ) -> Answer:
         """Send each block of queries to every shard, and have a worker merge their answers."""
         allow = None if allow is None else as_ids(allow, "allow")
@@ -274,7 +342,7 @@ class ShardedIndex(WholeJobs):
                 if hits > MOST_HITS:
                     raise too_large(hits)
         answer = merging.concatenate([arrived[number] for number in range(blocks)])
-        if not answer.is_refused:
+        if is_counted and not answer.is_refused:
             self.io.add_queries(answer.counters)
         return answer
 
@@ -303,6 +371,7 @@ class ShardedIndex(WholeJobs):
         params: Params = None,
         other_where: str | None = None,
         other_params: Params = None,
+        recall: float | None = None,
         threads: int | None = None,
     ) -> Iterator[Pairs]:
         """All pairs at most `radius` apart, a chunk at a time. `other` must be in shards too."""
@@ -323,12 +392,18 @@ class ShardedIndex(WholeJobs):
                 f"other must be an open sharded index, not {type(other).__name__}. One shard will do."
             )
         return jobs.join(
-            self._cluster, left, right, radius, thread_count(1 if threads is None else threads), self.io
+            self._cluster,
+            left,
+            right,
+            radius,
+            thread_count(1 if threads is None else threads),
+            self.io,
+            checked_recall(recall),
         )
 
-    def knn_graph(self, k: int, *, threads: int | None = None) -> GraphResult:
+    def knn_graph(self, k: int, *, recall: float | None = None, threads: int | None = None) -> GraphResult:
         """The k nearest other rows of every row, in order of id."""
-        version, pieces = self._version, self.knn_graph_chunks(k, threads=threads)
+        version, pieces = self._version, self.knn_graph_chunks(k, recall=recall, threads=threads)
         columns = []
 
         def noting_columns(piece: GraphResult) -> GraphResult:
@@ -344,7 +419,9 @@ class ShardedIndex(WholeJobs):
             graph.attach_columns(table, version.info.has_keys)
         return graph
 
-    def knn_graph_chunks(self, k: int, *, threads: int | None = None) -> Iterator[GraphResult]:
+    def knn_graph_chunks(
+        self, k: int, *, recall: float | None = None, threads: int | None = None
+    ) -> Iterator[GraphResult]:
         """The same graph in pieces, in bounded memory and no particular order."""
         version, k = self._version, whole_number(k, "k")
         if k > MOST_HITS:
@@ -356,9 +433,11 @@ class ShardedIndex(WholeJobs):
             result.query_ids = found[0]
             return result
 
-        return map(
-            piece, jobs.graph(self._cluster, self._side(), k, thread_count(1 if threads is None else threads))
+        threads, effort = (
+            thread_count(1 if threads is None else threads),
+            self._graph_effort(version, k, checked_recall(recall)),
         )
+        return map(piece, jobs.graph(self._cluster, self._side(), k, threads, effort))
 
     def _on_each(self, listed: list[Shard], task: Callable[..., Any], *arguments: Any) -> list[Any]:
         near = homes(list(self._cluster.workers()), len(listed), 0)

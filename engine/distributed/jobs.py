@@ -6,7 +6,7 @@ file. So no row passes through the client, or even between workers.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,8 @@ from engine.jobs import clustering
 from engine.jobs.members import Members
 from engine.pager.report import TotalIO
 from engine.pairs import PAIRS_AT_ONCE, Pairs, joinable_order, pairs_of
-from engine.planning.request import Request
+from engine.planning.plan import NOTHING
+from engine.planning.request import Effort, Request
 from engine.progress import OnProgress
 from engine.results import SearchResult
 from engine.search.task import NEAREST, WITHIN
@@ -97,11 +98,13 @@ class _Join(NamedTuple):
     is_later_only: bool
     home: str
 
-    def submit(self, radius: float, threads: int, job: Job) -> Future:
-        return job.submit(partial(_some_pairs, self, radius, threads), near=self.home)
+    def submit(self, radius: float, threads: int, recall: float, job: Job) -> Future:
+        return job.submit(partial(_some_pairs, self, radius, threads, recall), near=self.home)
 
 
-def _some_pairs(task: _Join, radius: float, threads: int) -> tuple[Pairs | None, _Join | None, np.ndarray]:
+def _some_pairs(
+    task: _Join, radius: float, threads: int, recall: float
+) -> tuple[Pairs | None, _Join | None, np.ndarray]:
     """As many as make a message; what is left of the task; and the totals of what was read."""
     asking, asked = querier_of(task.asking[0]), querier_of(task.asked[0], TotalIO())
     (part,), (allowed,) = (
@@ -114,7 +117,7 @@ def _some_pairs(task: _Join, radius: float, threads: int) -> tuple[Pairs | None,
     mask, order = mask if allowed is None else mask & allowed, joinable_order(asking, asked)
     found: list[Pairs] = []
     is_cut_short = False
-    for pairs in pairs_of(plan, part, mask, radius, threads, task.is_later_only, order):
+    for pairs in pairs_of(plan, part, mask, radius, threads, task.is_later_only, order, recall):
         found.append(pairs)
         if (
             is_cut_short := sum(len(each[0]) for each in found) >= PAIRS_AT_ONCE
@@ -137,7 +140,7 @@ def require_joinable(left: Shard, right: Shard) -> None:
 
 
 def join(
-    cluster: Cluster, left: Side, right: Side | None, radius: float, threads: int, io: TotalIO
+    cluster: Cluster, left: Side, right: Side | None, radius: float, threads: int, io: TotalIO, recall: float
 ) -> Iterator[Pairs]:
     """Without `right`, a row asks only later rows and later shards. With it, the smaller index asks."""
     sizes = [sum(shard.rows for shard in side.shards) for side in (left, right or left)]
@@ -159,7 +162,7 @@ def join(
 
     def submit_next(job: Job) -> Future | None:
         task = unfinished.popleft() if unfinished else next(tasks, None)
-        return task and task.submit(radius, threads, job)
+        return task and task.submit(radius, threads, recall, job)
 
     with cluster.job() as job:
         for pairs, rest, totals in job.in_turn(submit_next, _TASKS_PER_THREAD * sum(workers.values())):
@@ -179,14 +182,15 @@ def _block_of(shard: Shard, positions: range) -> tuple[np.ndarray, np.ndarray]:
     return inside[ids >= 0], ids[ids >= 0]
 
 
-def _nearest_others(asking: Shard, positions: range, asked: Shard, k: int, threads: int) -> Answer:
+def _nearest_others(
+    asking: Shard, positions: range, asked: Shard, k: int, threads: int, effort: Effort | None
+) -> Answer:
     (inside, ids), querier = _block_of(asking, positions), querier_of(asked)
     rows = querier_of(asking).snapshot.parts[0].segment.rows_at(inside)
-    request = Request(NEAREST, max(min(k, asked.rows), 1))
-    if asking == asked:
-        found = querier.plan(replace(request, leaves_out=True)).nearest(rows, threads, ids)
-    else:
-        found = querier.plan(request).nearest(rows, threads)
+    exact = querier.plan(Request(NEAREST, max(min(k, asked.rows), 1), leaves_out=asking == asked))
+    found = querier.stated(exact, effort or 1.0, None).nearest(
+        rows, threads, ids if asking == asked else NOTHING
+    )
     return Answer.of(querier.with_columns(SearchResult(*found, querier.origin)))
 
 
@@ -194,7 +198,9 @@ def _graph_piece(shard: Shard, positions: range, k: int, *answers: Answer) -> tu
     return _block_of(shard, positions)[1], merging.merge(k, None, *answers)
 
 
-def graph(cluster: Cluster, side: Side, k: int, threads: int) -> Iterator[tuple[np.ndarray, Answer]]:
+def graph(
+    cluster: Cluster, side: Side, k: int, threads: int, effort: Effort | None
+) -> Iterator[tuple[np.ndarray, Answer]]:
     """Some rows' ids at a time, with their nearest other rows."""
     workers, count = cluster.workers(), len(side.shards)
     blocks = enumerate(side.blocks(sum(workers.values()), min(PAIRS_AT_ONCE // (k * count), _MOST_BLOCK)))
@@ -203,7 +209,7 @@ def graph(cluster: Cluster, side: Side, k: int, threads: int) -> Iterator[tuple[
         for block, (own, positions) in blocks:
             near, asking = homes(list(workers), count, block), side.shards[own]
             answers = [
-                job.submit(partial(_nearest_others, asking, positions, asked, k, threads), near=home)
+                job.submit(partial(_nearest_others, asking, positions, asked, k, threads, effort), near=home)
                 for asked, home in zip(side.shards, near, strict=True)
             ]
             return job.submit(partial(_graph_piece, asking, positions, k), *answers)

@@ -12,7 +12,7 @@ from engine.kernels.heaps import precedes
 from engine.kernels.spans import Doubles, Longs
 from engine.planning.plan import MOST_HITS, too_large
 from engine.results import RadiusResult, SearchResult
-from engine.search.task import HITS
+from engine.search.task import EXPECTED_LOSS, HITS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -98,6 +98,7 @@ def merge(k: int | None, group_by: str | None, *answers: Answer) -> Answer:
     if whole.is_refused:
         return whole
     counters = np.sum([answer.counters for answer in answers], axis=0)
+    counters[:, EXPECTED_LOSS] = np.max([answer.counters[:, EXPECTED_LOSS] for answer in answers], axis=0)
     if not len(whole.ids):
         return replace(whole, counters=counters)
     if k is not None and group_by is None:

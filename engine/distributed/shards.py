@@ -25,7 +25,8 @@ from engine.pager.report import TotalIO
 from engine.planning.plan import NOTHING
 from engine.planning.request import Request
 from engine.querying import Querier
-from engine.search.task import COUNT, COUNTERS
+from engine.recall.plans import Plans
+from engine.search.task import COUNT, COUNTERS, NEAREST
 
 # A replaced build takes up disk space for as long as it is mapped, even if its client has died.
 _REPLACED_BUILD_IDLE_SECONDS = 600
@@ -129,6 +130,7 @@ def search(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarra
         int,
         len(left_out) > 0,
         *chosen,
+        options["effort"],
         k,
         options["max_distance"],
         options["strategy"],
@@ -137,6 +139,33 @@ def search(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarra
     )
     result = querier.search(rows, asked, allow, options["threads"], left_out if len(left_out) else NOTHING)
     return replace(Answer.of(result), least_pages=least)
+
+
+def needs(
+    shard: Shard,
+    queries: np.ndarray,
+    limits: np.ndarray,
+    ids: np.ndarray,
+    allow: Any,
+    options: dict[str, Any],
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Plans.needs` for a line of ids for each query. Another shard's need nothing here."""
+    request = Request(NEAREST, max(1, min(options["k"], shard.rows)))
+    plan = _hold(shard).querier.plan(
+        request, options["where"], allow, None, options["params"], options["group_by"]
+    )
+    places = plan.segments[0].positions_of(ids.ravel()) if plan.segments else np.full(ids.size, -1)
+    return Plans(plan).needs(queries, limits, places.reshape(ids.shape))
+
+
+def random_rows(shard: Shard, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """About this share of the shard's rows, and their ids."""
+    index = _hold(shard).index
+    if not shard.rows:
+        return index.get(none := np.empty(0, np.int64)), none
+    segment, random = index.snapshot.parts[0].segment, np.random.default_rng(0)
+    ids = segment.ids_at(random.choice(segment.positions, round(share * segment.positions), replace=False))
+    return index.get(ids[ids >= 0]), ids[ids >= 0]
 
 
 def search_radius(shard: Shard, options: dict[str, Any], block: Block, allow: np.ndarray | None) -> Answer:

@@ -38,6 +38,8 @@ PLAIN_CALL = Call()
 _DESCENTS_AT_ONCE, _COSTLY_DESCENTS_AT_ONCE = 4096, 64
 # Fewer quick descents take less time than waking a thread does.
 _LEAST_DESCENTS_SHARED_OUT = 200
+# Chunks that do not depend on the threads: enough for several, unless their queries would share too little.
+_FIXED_CHUNKS, _LEAST_FIXED_CHUNK = 8, 192
 
 
 def too_large(hits: int) -> ResultTooLargeError:
@@ -98,6 +100,8 @@ class Plan:
         self.segments, self.tasks = [step.segment for step in self.steps], [step.task for step in self.steps]
         self.is_costly = any(each.header.root != NO_ROOT and not is_descended(each) for each in self.segments)
         self.sweeps = self.is_costly and any(task.sweeps for task in self.tasks)
+        self.has_fixed_chunks = request.effort is not None
+        """Whether a batch is cut alike for any threads. What an effort finds depends on the others."""
         self.least_screened = min((step.least_screened for step in self.steps), default=NEVER)
         if self.steps:
             self._search_segment = search_segment.compiled
@@ -240,6 +244,9 @@ class Batch:
             ]
         if count == 1:
             self._chunks = [slice(0, 1)]
+        elif plan.has_fixed_chunks:
+            most = min(max(count // _FIXED_CHUNKS, _LEAST_FIXED_CHUNK), plan.together.members)
+            self._chunks = _equal_chunks(count, max(most, _COSTLY_DESCENTS_AT_ONCE), 1 + (count > most))
         elif self._pool.members > 1:
             self._chunks = _equal_chunks(count, self._pool.members, self._threads)
         elif plan.is_costly:

@@ -10,7 +10,7 @@ from engine.planning.request import Request
 from engine.planning.routes import least_packed
 from engine.search.admission import Filter
 from engine.search.finding.strategies import AUTO
-from engine.search.task import ANY, NEAREST, Task
+from engine.search.task import ANY, NEAREST, WHOLE_LOSS, Task
 from engine.segment import Segment
 from engine.sketch.planes import plane_widths
 
@@ -74,7 +74,7 @@ def plan_planes(
     is_round = segment.header.shape.is_round
     if request.effort is not None:
         task.visited_rows = request.effort.rows * segment_share(rows, most_rows)
-        task.boldness = request.effort.boldness
+        task.boldness, task.expected_loss = request.effort.boldness, int(request.effort.loss * WHOLE_LOSS) + 1
     elif request.has_budget and request.strategy == AUTO and is_round:
         _plan_budget(task, segment, pages)
     if task.boldness:

@@ -10,7 +10,7 @@ import numpy as np
 from engine.arguments import one_of, whole_number
 from engine.errors import InvalidInputError
 from engine.metrics import BY_NAME
-from engine.search.finding.strategies import STRATEGIES
+from engine.search.finding.strategies import AUTO, STRATEGIES
 from engine.search.task import NEAREST, NO_PAGE_LIMIT
 
 
@@ -21,6 +21,8 @@ class Effort(NamedTuple):
     """Allowed rows of the nearest runs."""
     boldness: float
     """See `engine/sketch/plane_bounds.py`."""
+    loss: float = 0.0
+    """The share of the hits that it is expected to miss."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,26 @@ def checked_limit(value: Any, name: str, metric: str) -> float:
     if isinstance(value, list | tuple) or np.ndim(value):
         raise InvalidInputError(f"{name} must be one number here. search_radius takes one for each query")
     return float(checked_limits(value, name, metric, 1)[0])
+
+
+def checked_recall(recall: Any, request: Request | None = None) -> float:
+    """1 for none. Nothing else in the request may say how a search is to go."""
+    if recall is None:
+        return 1.0
+    if isinstance(recall, bool) or not isinstance(recall, Real) or not 0 < float(recall) <= 1:
+        raise InvalidInputError(
+            f"recall must be a number above 0 and at most 1, such as 0.95; not {recall!r}"
+        )
+    if request is not None and (request.has_budget or request.eps):
+        other = "max_pages" if request.has_budget else "eps"
+        raise InvalidInputError(
+            f"{other} may stop a search before it reaches its recall: give only one of them"
+        )
+    if request is not None and request.strategy != AUTO and float(recall) < 1:
+        raise InvalidInputError(
+            "a search at a stated recall chooses its own order: leave out strategy, or recall"
+        )
+    return float(recall)
 
 
 def nearest_request(

@@ -8,6 +8,7 @@ from engine.pager.cache import advance_clock
 from engine.pager.counter import DISK_ACCESSES, OTHER_PAGES, close_tally
 from engine.pager.report import add_to_totals
 from engine.search.allowance import grant
+from engine.search.assessing import assess
 from engine.search.finding.descent import Descent, descend
 from engine.search.finding.nearby import list_runs, peek, rank_runs
 from engine.search.finding.packing import sweep_packed
@@ -24,8 +25,10 @@ from engine.search.query import Query
 from engine.search.reach import reset_reach
 from engine.search.task import (
     ANY,
+    ASSESS,
     BY_TREE,
     COUNTERS,
+    EXPECTED_LOSS,
     HITS,
     MEASURED,
     NEAREST,
@@ -134,6 +137,16 @@ def _go_alone(task: Task, search: Search, member: int, is_alone: bool) -> bool:
         measure_all(task, search.scanner.cascade.measurer, query, task.filter.listed, query.number == 0)
         return True
     search.sweep.members[member] = member
+    if task.goal == ASSESS:
+        assess(
+            task,
+            search.scanner.cascade,
+            search.scanner.nearby,
+            query,
+            subspan(search.sweep.members, member, 1),
+        )
+        return True
+    query.tally.counters[EXPECTED_LOSS] |= task.expected_loss
     if task.sweeps:
         seeds.counts[member] = seeds.nodes[member] = 0
         task.segment.file.reads_widely = (

@@ -6,17 +6,20 @@ from engine.pager.counter import IO_COUNTERS
 from engine.search.admission import Filter
 from engine.segment.pages import SegmentView
 
-NEAREST, WITHIN, COUNT, ANY = range(4)
-"""ANY wants any k rows within the limit that are not of the query's component, and names their components."""
+NEAREST, WITHIN, COUNT, ANY, ASSESS = range(5)
+"""ANY wants any k rows within the limit that are not of the query's component, and names their components.
+ASSESS is in `assessing.py`."""
 
 # The routes to a segment's rows: down its tree, or straight to the listed rows, alone or together.
 BY_TREE, MEASURED, SCREENED = range(3)
 
 # The columns of a query's counters that follow the pager's.
-COUNTERS = IO_COUNTERS + 7
-HITS, UNPROVEN, RUN_ROWS, SCAN_SURVIVORS, CANDIDATES, DISTANCES, VANTAGE_DISTANCES = range(
+COUNTERS = IO_COUNTERS + 8
+HITS, UNPROVEN, RUN_ROWS, SCAN_SURVIVORS, CANDIDATES, DISTANCES, VANTAGE_DISTANCES, EXPECTED_LOSS = range(
     IO_COUNTERS, COUNTERS
 )
+WHOLE_LOSS = 1 << 30
+"""EXPECTED_LOSS is the share of its hits that a query at a stated recall is expected to miss, times this."""
 
 NO_PAGE_LIMIT = 1 << 62
 
@@ -67,6 +70,7 @@ class Task(Struct):
     """If not 0, only the nearest runs are scanned: enough to hold so many allowed rows."""
     boldness: float
     """If not 0, planes drop the rows that are unlikely to be within reach."""
+    expected_loss: int
     # Where it stands among a plan's tasks.
     is_first: int
     is_last: int

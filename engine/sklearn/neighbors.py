@@ -24,11 +24,11 @@ from threadpoolctl import ThreadpoolController
 from engine.errors import InvalidInputError
 from engine.index import Index
 from engine.planning.request import checked_limits
+from engine.planning.request import checked_recall
 from engine.sklearn.fitted import FittedRows
 from engine.sklearn.metrics import Translation, may_index
 
 _InMemory = neighbors.NearestNeighbors  # Even if a program puts ours in its place.
-_OWN_PARAMETERS = {"path": None}
 SEARCH_PARAMETERS = ("algorithm", "leaf_size", "metric", "p", "metric_params", "n_jobs")
 _NAMES_IN_TREES = {"infinity": "chebyshev", "p": "minkowski"}  # Its brute force knows neither.
 
@@ -65,6 +65,7 @@ class _Indexed(BaseEstimator):  # type: ignore[misc]
     metric: Any
     effective_metric_: Any
     _fitted: FittedRows | None = None
+    _own_parameters: tuple[str, ...] = ("path",)
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Take that class's parameters, whatever they are in its release, and ours."""
@@ -74,12 +75,12 @@ class _Indexed(BaseEstimator):  # type: ignore[misc]
             return
 
         def initialize(self: Any, *arguments: Any, **named: Any) -> None:
-            own = {name: named.pop(name, default) for name, default in _OWN_PARAMETERS.items()}
+            own = {name: named.pop(name, None) for name in cls._own_parameters}
             inherited(self, *arguments, **named)
             vars(self).update(own)
 
         kind = inspect.Parameter.KEYWORD_ONLY
-        added = [inspect.Parameter(name, kind, default=each) for name, each in _OWN_PARAMETERS.items()]
+        added = [inspect.Parameter(name, kind, default=None) for name in cls._own_parameters]
         signature = inspect.Signature([*inspect.signature(inherited).parameters.values(), *added])
         vars(initialize)["__signature__"] = signature
         cls.__init__ = initialize  # type: ignore[method-assign]
@@ -166,6 +167,12 @@ class _Indexed(BaseEstimator):  # type: ignore[misc]
 
 
 class _KNeighbors(_Indexed):
+    _own_parameters = ("path", "recall")
+
+    def _fit(self, X: Any, y: Any = None) -> Self:
+        checked_recall(self.recall)
+        return super()._fit(X, y)
+
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """Each query's nearest samples: (distances, indices) of shape (m, n_neighbors), or the indices alone.
 
@@ -178,12 +185,12 @@ class _KNeighbors(_Indexed):
             return super().kneighbors(X, n_neighbors, return_distance)
         found: Any
         if X is None:
-            found = fitted.index.knn_graph(int(k), threads=self._threads())
+            found = fitted.index.knn_graph(int(k), recall=self.recall, threads=self._threads())
         else:
             X, queries = self._queries(fitted, X)
             if queries is None:
                 return self._in_memory().kneighbors(X, k, return_distance)
-            found = fitted.index.search(queries, int(k), threads=self._threads())
+            found = fitted.index.search(queries, int(k), recall=self.recall, threads=self._threads())
         return (fitted.metric.distances(found.distances), found.ids) if return_distance else found.ids
 
 
@@ -234,12 +241,14 @@ class _RadiusNeighbors(_Indexed):
 
 
 class NearestNeighbors(_KNeighbors, _RadiusNeighbors, neighbors.NearestNeighbors):  # type: ignore[misc]
-    """`sklearn.neighbors.NearestNeighbors` on an index on disk. It has the same parameters, and one more.
+    """`sklearn.neighbors.NearestNeighbors` on an index on disk. It has the same parameters, and two more.
 
     Parameters
     ----------
     path
         Where `fit` builds the index. It replaces only what an earlier fit left. By default it is temporary.
+    recall
+        For k-NN queries, the least mean share of the true neighbours to return. By default they are exact.
     """
 
 

@@ -11,6 +11,13 @@ from tools.benchmark.sections import SECTIONS
 
 HEADER = ["case", "nearpage", "beside", "measured", "must", "goal", "verdict"]
 BLUE, ORANGE = "#0072B2", "#D55E00"
+_COLOURS = {
+    "nearpage": BLUE,
+    "HNSW32": ORANGE,
+    "IVF-RaBitQ": "#009E73",
+    "IVF-RaBitQ with rows": "#E69F00",
+    "SymphonyQG": "#CC79A7",
+}
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
@@ -75,7 +82,24 @@ def _plot_recall(rows: list[Row]) -> Figure:
     return drawing
 
 
+def _plot_times(rows: list[Row]) -> Figure:
+    drawing = Figure(figsize=(2 + 2.6 * len(rows), 3.6), layout="constrained")
+    for axes, row in zip(drawing.subplots(1, len(rows), sharey=True, squeeze=False)[0], rows, strict=True):
+        for name, points in row.details["times"].items():
+            times, recalls = [1e6 * each[0] for each in points], [each[1] for each in points]
+            axes.plot(times, recalls, "o-", markersize=4, color=_COLOURS[name], label=name)
+        axes.set(xscale="log", xlabel="µs a query, in a batch", title=row.details["data"])
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.spines[["top", "right"]].set_visible(False)
+    drawing.axes[0].set_ylabel("measured recall@10")
+    drawing.legend(*drawing.axes[0].get_legend_handles_labels(), frameon=False, loc="outside right center")
+    return drawing
+
+
 PLOTS = {
+    "recall": ("benchmark-stated-recall.png", "Recall against time", "times", _plot_times),
     "warm": ("benchmark-ratios.png", "Times faster than the fastest peer", "call", _plot_ratios),
     "pages": ("benchmark-recall.png", "Recall against pages read", "curves", _plot_recall),
 }

@@ -99,7 +99,9 @@ def _scan_first_plane(
 ) -> None:
     segment, plane, codes_start = task.segment, task.segment.planes[0], codes_at(task.segment.planes, 0)
     note_work(cascade.measurer.watch, segment.file, segment.model.shape.run_bytes * len(chosen))
-    most = MOST_VISITS if segment.file.fetched and not cascade.sharers else _VISITS_AT_ONCE
+    # How long visits wait changes what boldness drops, and no answer may depend on what is cached.
+    may_wait = not cascade.sharers and not task.expected_loss
+    most = MOST_VISITS if segment.file.fetched and may_wait else _VISITS_AT_ONCE
     ahead = (cascade.expected_run - number) * plane.run_words + LANES
     is_sifted = (len(chosen) == 1) & (len(task.filter.allowed) == 0)
     for low in range(0, len(chosen), MEMBERS_AT_ONCE):

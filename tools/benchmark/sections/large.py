@@ -17,6 +17,7 @@ from tools.benchmark import machine, peers
 from tools.benchmark.race import race, timed
 from tools.benchmark.results import NO_SLOWER, Row, Target, amount, duration, figure
 from tools.benchmark.run import BATCHES, Run, discard, in_new_process, searcher
+from tools.benchmark.sections import recall
 from tools.benchmark.sections.cold import our_cold_cost
 from tools.benchmark.truth import BruteForce, Space
 from tools.benchmark.workload import Workload, require, require_close, stacked
@@ -45,7 +46,7 @@ def drawn(run: Run, rows: int) -> Workload:
 def scale(run: Run) -> None:
     if not run.chosen("mixture"):
         return
-    threads, before = run.most_threads, None
+    threads, before, at_recall = run.most_threads, None, list[float]()
     for rows in (1000, 2000, 4000) if run.quick else (100_000, 1_000_000, 10_000_000):
         with run.case(f"{rows:,} rows"), run.temporary():
             work = drawn(run, rows)
@@ -66,6 +67,8 @@ def scale(run: Run) -> None:
                 row = outcome.row(f"{rows:,} rows: {call}, times faster", NO_SLOWER)
                 row.ours += f"; {pages}" if call == "single" else ""
                 run.add(row)
+            more = datasets.sift_mixture().draw(run.size(recall.BATCH, quick=1000), QUERY_SEED + 1)
+            at_recall = recall.growth(run, index, work, more, at_recall)
             discard(index)
             del work, theirs
 
