@@ -238,7 +238,8 @@ class StoredPart(Part):
         return self.segment.ids_at(positions, None if readers is None else readers.of(self.segment.pages))
 
     def positions_of_keys(self, keys: pa.Array, hashes: IntArray) -> IntArray:
-        return self.only_live(cast("FileTable", self.columns.tables[0]).positions_of(keys, hashes))
+        # Not through `columns`, which would decode the edits.
+        return self.only_live(cast("FileTable", self.tables[0].table).positions_of(keys, hashes))
 
     def only_live(self, positions: IntArray) -> IntArray:
         """Puts -1 in place of those that are deleted. It needs no mask as long as the part."""

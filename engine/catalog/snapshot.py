@@ -143,7 +143,9 @@ class Snapshot:
             values = parameters(params)
             selection = self._selections.get((where, values), lambda: self._passing(where, values))
         elif where is not None:
-            raise InvalidInputError("where must be a SQL condition in a string. To name ids, use allow.")
+            raise InvalidInputError(
+                "where must be a SQL condition in a string. To name ids, use ids or allow."
+            )
         elif params:
             raise InvalidInputError("params gives values to a condition. Pass where too.")
         else:

@@ -22,12 +22,11 @@ _COPIES, _MOST_CHUNK_BYTES, _BYTES_PER_ROW = 8, 256 << 20, 32
 
 def update(draft: Draft, ids: Any, keys: Any, where: str | None, params: Any, attributes: Any) -> int:
     """Change the attributes of the rows named by one of ids, keys and a condition. Returns their number."""
-    snapshot, (for_each, for_all) = draft.snapshot, _given(attributes)
-    if where is None:
-        places = snapshot.locate(ids, keys)
-        _require_distinct(snapshot, places, by_key=keys is not None)
-    else:
+    snapshot, (for_each, common) = draft.snapshot, _given(attributes)
+    if where is not None:
         places = _selected(snapshot, snapshot.select(where, None, params))
+    elif len(places := snapshot.locate(ids, keys)) > 1:
+        _require_distinct(snapshot, places, by_key=keys is not None)
     if for_each.columns and len(for_each) != len(places):
         raise InvalidInputError(
             f"There are {len(places):,} rows to update, but attributes for {len(for_each):,}. "
@@ -35,19 +34,18 @@ def update(draft: Draft, ids: Any, keys: Any, where: str | None, params: Any, at
         )
     if for_each.columns and where is not None:
         places = places[np.argsort(snapshot.ids_at(places))]
-    common = for_all.take(slice(0, 1), None, ROW)
-    row_bytes = _BYTES_PER_ROW + for_each.row_bytes() + common.nbytes
+    row_bytes = _BYTES_PER_ROW + for_each.row_bytes() + (common.nbytes if common else 0)
     step = min(draft.maker.options.memory // _COPIES, _MOST_CHUNK_BYTES) // row_bytes + 1
     for start in range(0, len(places), step):
         rows = slice(start, min(start + step, len(places)))
         values = for_each.take(rows, None, ROW)
-        if for_all.columns:
+        if common:
             repeated = common.take(arrow_integers(np.zeros(rows.stop - start, np.int64)))
             schema = pa.schema([*values.schema, *repeated.schema])
             values = pa.Table.from_arrays([*values.columns, *repeated.columns], schema=schema)
         # A dict that lacks a name leaves that attribute of its row as it is.
         if whole := [name for name in values.column_names if name not in for_each.gaps]:
-            draft.update(places[rows], values.select(whole))
+            draft.update(places[rows], values.select(whole) if for_each.gaps else values)
         for name, is_gap in for_each.gaps.items():
             if len(given := np.flatnonzero(~is_gap[rows])):
                 draft.update(places[rows][given], values.select([name]).take(arrow_integers(given)))
@@ -55,8 +53,8 @@ def update(draft: Draft, ids: Any, keys: Any, where: str | None, params: Any, at
     return len(places)
 
 
-def _given(attributes: Any) -> tuple[GivenAttributes, GivenAttributes]:
-    """The columns that have a value for each row, and those that have one for all."""
+def _given(attributes: Any) -> tuple[GivenAttributes, pa.Table | None]:
+    """The columns that have a value for each row, and one row of any that have one for all."""
     singles = {}
     if isinstance(attributes, Mapping):
         singles = {name: value for name, value in attributes.items() if _is_single(value)}
@@ -65,12 +63,12 @@ def _given(attributes: Any) -> tuple[GivenAttributes, GivenAttributes]:
         singles |= {
             name: pa.repeat(value, 1) for name, value in singles.items() if isinstance(value, pa.Scalar)
         }
-    for_each, for_all = GivenAttributes(attributes), GivenAttributes(singles)
-    if not for_each.columns and not for_all.columns:
+    for_each = GivenAttributes(attributes)
+    if not for_each.columns and not singles:
         raise InvalidInputError(
             'This update names no attribute. Give them as in attributes={"stars": [4, 5]}.'
         )
-    return for_each, for_all
+    return for_each, GivenAttributes(singles).take(slice(0, 1), None, ROW) if singles else None
 
 
 def _is_single(value: Any) -> bool:
