@@ -120,26 +120,29 @@ def _verify(path: Path) -> None:
 def run_upgrades(folder: Path, start: int, count: int) -> tuple[Counter[str], list[str]]:
     """As `run`, for writers that compact an index with every kind of file that format 1 has."""
     original, compact = RELEASED / "format1" / "grid-changed", committed(lambda index: index.compact())
-    expected, seconds = _contents(original), 0.0
+    expected, seconds = contents(original), 0.0
     for attempt in range(2):
         path, began = Path(shutil.copytree(original, folder / f"warm{attempt}")), time.perf_counter()
-        compact(path)
+        # The second is timed in a child, as the trials will run.
+        _write_and_kill(path, [compact], 1, 0) if attempt else compact(path)
         seconds = time.perf_counter() - began
     outcomes: Counter[str] = Counter()
     failures = []
     for seed in range(start, start + count):
         path = Path(shutil.copytree(original, folder / "trial"))
         try:
-            is_done = _write_and_kill(path, [compact], 0, seconds * np.random.default_rng(seed).uniform(0, 2))
+            is_done = _write_and_kill(
+                path, [compact], 0, seconds * np.random.default_rng(seed).uniform(0, 1.2)
+            )
             _verify(path)
-            rows, formats = _contents(path)
+            rows, formats = contents(path)
             if rows != expected[0] or formats not in [{FORMAT_VERSION}, *[expected[1]] * (not is_done)]:
                 raise RuntimeError(f"the index has other rows, or the formats {formats}")
             outcomes[
                 "finished first" if is_done else "old state" if formats == expected[1] else "new state"
             ] += 1
             compact(path)
-            if litter(path) or _contents(path) != (expected[0], {FORMAT_VERSION}):
+            if litter(path) or contents(path) != (expected[0], {FORMAT_VERSION}):
                 raise RuntimeError("the next compact did not finish the upgrade")
         except Exception as error:
             failures.append(f"seed {seed}: {error!r}")
@@ -147,7 +150,7 @@ def run_upgrades(folder: Path, start: int, count: int) -> tuple[Counter[str], li
     return outcomes, failures
 
 
-def _contents(path: Path) -> tuple[list[object], set[int]]:
+def contents(path: Path) -> tuple[list[object], set[int]]:
     """All that an index with keys holds, and the formats of its catalog and segments."""
     with engine.open(path) as index:
         ids = np.sort(np.concatenate([np.asarray(chunk.ids) for chunk in index.chunks()]))

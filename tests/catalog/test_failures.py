@@ -10,11 +10,13 @@ import pytest
 
 import engine
 from engine.catalog import Store
+from engine.settings import FORMAT_VERSION
 from tests.catalog.disk import Disk, PowerCuts
 from tests.systems import posix_only
+from tools.freeze_format import RELEASED
 from tools.index_model import Model, committed, litter, rows_in
+from tools.kill_writer import contents, run_upgrades
 from tools.kill_writer import run as kill_writers
-from tools.kill_writer import run_upgrades
 
 OPERATIONS = {
     "small add": lambda model, random: model.add(random, 2),
@@ -155,6 +157,27 @@ def test_the_power_fails_at_every_step(tmp_path, old, disk, operation):
         if operation in ("compact", "overwrite"):
             assert new.remains(image / "index") == set()
     cuts.close()
+
+
+@posix_only
+def test_the_power_fails_at_every_step_of_the_upgrade_from_format_1(tmp_path, disk):
+    root, image = tmp_path / "disk", tmp_path / "image"
+    path = shutil.copytree(RELEASED / "format1" / "grid-changed", root / "index")
+    (rows, _), cuts, seen = contents(path), PowerCuts(disk, root), []
+
+    def cut(name):
+        for synced_names in (True, False) if name not in ("write_at", "__init__") else ():
+            cuts.image(image, synced_names)
+            found, formats = contents(image / "index")
+            assert found == rows
+            seen.append(formats)
+
+    disk.before_step = cut
+    committed(lambda index: index.compact())(path)
+    cut("end")
+    cuts.close()
+    assert all(formats in ({1}, {FORMAT_VERSION}) for formats in seen)
+    assert [seen[0], *seen[-2:]] == [{1}, {FORMAT_VERSION}, {FORMAT_VERSION}]
 
 
 @pytest.mark.parametrize("goes_back", [False, True])
