@@ -106,7 +106,7 @@ def holds(snapshot: Snapshot, item: Any) -> bool:
     except InvalidInputError:  # No row could have it.
         return False
     if isinstance(item, str):
-        return snapshot.has_keys and bool(snapshot.find_keys(labels)[0] >= 0)
+        return snapshot.has_keys and bool(snapshot.places_of_keys(labels)[0] >= 0)
     return labels is not None and bool(snapshot.holds(labels)[0])
 
 

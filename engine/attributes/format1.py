@@ -30,7 +30,7 @@ class Format1Table(FileTable):
             return (ids - self._first_id).clip(min=-1)
         return self._by_id.records_of(ids, 0, readers.of(self._pages))
 
-    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer]:
+    def take(self, hits: Hits, first_place: int) -> Callable[[], Layer | None]:
         is_here = hits.places // PLACES_PER_PART == first_place // PLACES_PER_PART
         return self._take(hits, np.where(is_here, hits.ids, -1), self._first_id)
 

@@ -174,7 +174,7 @@ class Pending(Part):
         if new := [
             (each.positions, each.batch)
             for name, each in edits.items()
-            if each is not decoded.edits.get(name)
+            if each.positions is not None and each is not decoded.edits.get(name)
         ]:
             columns = overlaid(columns.schema, len(columns), [(np.arange(len(columns)), columns), *new])
         self._decoded = _Decoded(len(self._batches), [columns], edits)

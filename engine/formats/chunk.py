@@ -51,6 +51,7 @@ class LazyChunk(Chunk):
     """It may be given a function in place of `vectors`, which is called when they are first used."""
 
     __slots__ = ("_vectors",)
+    _vectors: Any
 
     @property
     def vectors(self) -> Array:
