@@ -1,5 +1,6 @@
 """Building each distinct index once, and measuring every combination on it."""
 
+import importlib
 import shutil
 import tempfile
 import time
@@ -88,7 +89,9 @@ def compare(
         work = read_workload(vectors, queries, sample, reading, report)
         if report:
             report("comparing", 0, len(wanted))
-        warmup()  # so that no time includes compiling
+        # So that no time includes compiling, or the first build's imports.
+        warmup()
+        importlib.import_module("sklearn.cluster")
         with tempfile.TemporaryDirectory(prefix="nearpage-compare-") as folder:
             rows, scans = _Trials(work, wanted, Path(folder), report).rows()
     return table_of(rows, scans, varied, work)
