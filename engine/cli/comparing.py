@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _VARIED = "Settings: give several, between commas, to run every combination"
+_USUAL_RECALL = 0.95
 _SWITCHES = {"yes": True, "no": False, "true": True, "false": False}
 _READERS: dict[str, Callable[[str], Any]] = {
     "sketches": _SWITCHES.__getitem__,
@@ -99,6 +100,9 @@ def compare(
     lists |= {"strategy": strategy, "recall": recall, "max_pages": max_pages, "eps": eps, "cache": cache}
     lists |= {"batch": batch, "threads": threads, "k": k}
     settings = {name: _values(name, text) for name, text in lists.items() if text is not None}
+    is_varied = any(isinstance(value, list) for value in settings.values())
+    if not is_varied and not settings.keys() & {"recall", "strategy", "max_pages", "eps"}:
+        settings["recall"] = [None, _USUAL_RECALL]
     settings |= text_options(header, separator, decimal, quote, skip) | {
         "columns": columns,
         "missing": missing,
@@ -155,7 +159,7 @@ def print_comparison(table: pa.Table) -> None:
     print(printable(comparison.workload), end="\n\n")
     header = ["build", "size", "time", "speed", "pages", "bytes", "rows", "found"]
     header = [*(name.replace("_", " ") for name in varied), *header]
-    print_table(header, lines, right=range(len(varied), len(header)))
+    print_table(header, lines, right=range(len(varied), len(header)), is_tight=True)
     print("\nFrom time on, means for one query. Speed, bytes and rows are beside the scan's.")
     for error, (first, *others) in failures.items():
         print(printable(f"{first}{f' and {len(others)} more' if others else ''}: {error}"))

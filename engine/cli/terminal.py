@@ -26,7 +26,10 @@ def print_json(value: Any) -> None:
 
 
 def print_table(
-    header: Sequence[str] | None, rows: Iterable[Sequence[str]], right: Iterable[int] = ()
+    header: Sequence[str] | None,
+    rows: Iterable[Sequence[str]],
+    right: Iterable[int] = (),
+    is_tight: bool = False,
 ) -> None:
     """Write a table to standard output, with the columns numbered in `right` aligned to the right."""
     from rich import box
@@ -35,6 +38,7 @@ def print_table(
     from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, show_header=header is not None, show_edge=False, pad_edge=False)
+    table.collapse_padding = is_tight
     for name in header or ():
         table.add_column(Text(printable(name)))
     for row in rows:

@@ -14,6 +14,10 @@ def test_compare_answers_the_first_question_on_one_screen(run, table):
     done = run("compare table.csv --key-column name --attributes year")
     assert "Held out 200 rows" in done.err and "Coordinates: x, y, z" in done.err
     assert "1,800 rows of 3 float64" in done.out and "scan" in done.out
+    assert [line.split()[1] for line in done.out.splitlines() if line.startswith("ctree")] == [
+        "exact",
+        "0.95",
+    ]
     assert max(map(len, done.out.splitlines())) <= 80 and len(done.out.splitlines()) < 12
 
 

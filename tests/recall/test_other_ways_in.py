@@ -86,3 +86,9 @@ def test_shards_keep_one_recall_together(data, tmp_path):
                 sum(len(each[0]) for each in index.join(3.05, recall=recall)) for recall in (1, 0.8)
             )
             assert 0.8 * exact <= found < exact
+
+
+def test_compare_measures_a_handle_that_has_learnt(data):
+    exact, stated, _ = engine.compare(data.rows, data.queries[:200], recall=[None, 0.9]).to_pylist()
+    assert 0.9 <= stated["measured_recall"] < exact["measured_recall"] == 1
+    assert stated["pages"] < exact["pages"]
