@@ -314,13 +314,14 @@ class Index(WholeJobs):
         self,
         radius: float,
         min_samples: int,
+        recall: float,
         where: str | None,
         params: Any,
         threads: int | None,
         report: OnProgress | None,
     ) -> Clustering:
         members = Members(self._querier(), where, params)
-        return Job([lambda: members], radius, min_samples, threads, report).run(Tasks())
+        return Job([lambda: members], radius, min_samples, threads, report, recall=recall).run(Tasks())
 
     def explain(
         self,

@@ -16,6 +16,7 @@ def duplicates(
     radius: Annotated[float, Option(metavar="R", help="The longest step between two rows of a group.")],
     where: shared.Where = None,
     param: shared.Params = None,
+    recall: shared.Recall = None,
     threads: shared.Threads = None,
     cache: shared.Cache = None,
     scheduler: shared.Scheduler = None,
@@ -29,7 +30,7 @@ def duplicates(
     require_named_columns("duplicates", output, format)
     params, started = shared.parameters(param, where), time.perf_counter()
     with open_for_queries(index, scheduler, cache)[0] as opened, result_writer(output, format) as write:
-        found = opened.duplicates(radius, where, params=params, threads=threads, progress=True)
+        found = opened.duplicates(radius, where, recall, params=params, threads=threads, progress=True)
         is_kept = found.ids == found.groups
         table = pa.table({"id": found.ids, "group": found.groups, "keep": is_kept})
         write_with_keys(write, opened, table, key="id", group_key="group")

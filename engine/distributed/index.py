@@ -355,12 +355,15 @@ class ShardedIndex(WholeJobs):
         self,
         radius: float,
         min_samples: int,
+        recall: float,
         where: str | None,
         params: Any,
         threads: int | None,
         report: OnProgress | None,
     ) -> Clustering:
-        return jobs.clustered(self._cluster, self._side(where, params), radius, min_samples, threads, report)
+        return jobs.clustered(
+            self._cluster, self._side(where, params), radius, min_samples, recall, threads, report
+        )
 
     def join(
         self,

@@ -77,6 +77,7 @@ def clustered(
     side: Side,
     radius: float,
     min_samples: int,
+    recall: float,
     threads: int | None,
     report: OnProgress | None,
 ) -> clustering.Clustering:
@@ -86,7 +87,7 @@ def clustered(
     openers = [partial(_members, shard, side.where, side.params) for shard in side.shards]
     with cluster.job() as job:
         tasks = _ClusterTasks(job, homes(list(workers), count, 0), report)
-        return clustering.Job(openers, radius, min_samples, threads).run(tasks)
+        return clustering.Job(openers, radius, min_samples, threads, recall=recall).run(tasks)
 
 
 class _Join(NamedTuple):

@@ -74,7 +74,7 @@ class Tasks:
 
 @dataclass(frozen=True)
 class Job:
-    """`weights`, by id, count in place of rows toward `min_samples`."""
+    """`weights`, by id, count in place of rows toward `min_samples`. `recall` is for linking alone."""
 
     shards: Sequence[Opener]
     radius: float
@@ -82,6 +82,7 @@ class Job:
     threads: int | None
     report: OnProgress | None = None
     weights: np.ndarray | None = None
+    recall: float = 1.0
 
     def run(self, tasks: Tasks) -> Clustering:
         numbers = range(len(self.shards))
@@ -147,7 +148,7 @@ class Job:
 
     def _link_within(self, shard: int, is_core: np.ndarray) -> np.ndarray:
         own, parents = self.shards[shard](), np.arange(len(is_core), dtype=np.int32)
-        link(own, own, is_core.copy(), parents, self.radius, self.threads, self.report)
+        link(own, own, is_core.copy(), parents, self.radius, self.recall, self.threads, self.report)
         return parents
 
     def _link_across(
@@ -156,7 +157,7 @@ class Job:
         """Two lines of components that belong together, in the numbers of both shards' vertices in turn."""
         before = np.concatenate([components[0], components[1] + np.int32(len(cores[0]))])
         both, parents = (self.shards[asking](), self.shards[asked]()), before.copy()
-        link(*both, np.concatenate(cores), parents, self.radius, self.threads, None)
+        link(*both, np.concatenate(cores), parents, self.radius, self.recall, self.threads, None)
         moved = np.flatnonzero((before == np.arange(len(before))) & (parents != before))
         return np.stack([moved, parents[moved]])
 

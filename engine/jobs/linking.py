@@ -9,6 +9,9 @@ vertex asks for a few neighbours in other components, and joins those.
    vertex of a dense group costs no more than a lone one.
 4. The largest component never asks: whatever is near it will find it.
 
+At a stated recall, a vertex closes once it has seen the nearest runs. Their rows are counted among the open
+ones, so it sees all that it would in a join, and more.
+
 Components are a forest in which no parent is greater than its child.
 """
 
@@ -57,6 +60,7 @@ def link(
     is_open: np.ndarray,
     parents: np.ndarray,
     radius: float,
+    recall: float,
     threads: int | None,
     report: OnProgress | None,
 ) -> None:
@@ -65,12 +69,14 @@ def link(
     `is_open` and `parents` change in place. For two shards they cover both, the asking one first.
     """
     theirs, most = slice(0 if asked is asking else asking.vertices, None), _FIRST_HITS
+    effort = asking.effort_toward(asked, radius, recall, threads)
     while len(
         waiting := _asking_now(np.flatnonzero(is_open[: asking.vertices]), is_open, parents, asked is asking)
     ):
         done = 0
         for turn in np.array_split(waiting, min(len(waiting) // _LEAST_ROUND + 1, _MOST_ROUNDS)):
-            neighbours = asked.neighbours(is_open[theirs], parents[theirs], radius, most, threads)
+            learnt = effort if turn[0] >= asking.first_of_largest else None
+            neighbours = asked.neighbours(is_open[theirs], parents[theirs], radius, most, threads, learnt)
             components, later = parents.copy(), done + len(turn)
             for vertices, rows in asking.rows(_asking_now(turn, is_open, parents, asked is asking), most):
                 found, counts = neighbours(rows, components[vertices])

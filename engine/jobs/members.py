@@ -11,10 +11,11 @@ from engine.errors import InvalidInputError
 from engine.kernels.compiler import EntryPoint
 from engine.kernels.spans import Bytes, Ints
 from engine.listing import masked_ids
-from engine.planning.request import Request
+from engine.planning.request import Effort, Request
 from engine.planning.tasks import Searched
 from engine.querying import Querier
-from engine.search.task import ANY, HITS
+from engine.recall.own_rows import join_plan
+from engine.search.task import ANY, HITS, WITHIN
 
 type Neighbours = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Takes rows and their own components. For each, it finds any few rows of other components within the
@@ -43,10 +44,12 @@ class Members:
 
     def __init__(self, querier: Querier, where: str | None = None, params: Any = None) -> None:
         self._querier, self._masks = querier, querier.snapshot.select(where, None, params).masks[::-1]
+        self._where, self._params = where, params
         self._segments = [part.segment for part in querier.snapshot.parts[::-1]]
         edges = [0, *accumulate(segment.positions for segment in self._segments)]
         self._ranges, self.vertices = [slice(*ends) for ends in pairwise(edges)], edges[-1]
         require_room(self.vertices)
+        self.first_of_largest = edges[-2] if self._segments else 0
 
     def ids(self) -> IntArray:
         """Each vertex's, or -1 unless it is a member."""
@@ -64,8 +67,24 @@ class Members:
             for some in np.array_split(inside, -(-len(inside) // step)) if len(inside) else ():
                 yield some, segment.rows_at(some - own.start)
 
+    def effort_toward(
+        self, asked: Members, radius: float, recall: float, threads: int | None
+    ) -> Effort | None:
+        """With which the largest part's rows find that share of their pairs in the other's, as in a join."""
+        if recall == 1 or not self._segments or not asked._segments:
+            return None
+        exact = asked._querier.plan(Request(WITHIN), asked._where, None, slice(1), asked._params)
+        plan = join_plan(exact, self._segments[-1], self._masks[-1], radius, recall, threads, asked is self)
+        return plan.request.effort
+
     def neighbours(
-        self, is_allowed: np.ndarray, components: np.ndarray, radius: float, most: int, threads: int | None
+        self,
+        is_allowed: np.ndarray,
+        components: np.ndarray,
+        radius: float,
+        most: int,
+        threads: int | None,
+        effort: Effort | None = None,
     ) -> Neighbours:
         """A search among some of these vertices, which it takes to be in these components."""
         parts = []
@@ -77,7 +96,7 @@ class Members:
             _find_stretches(is_allowed[own].view(np.uint8), components[own], stretches)
             mask = None if rows == segment.rows else np.packbits(is_allowed[own], bitorder="little")
             parts.append(Searched(segment, mask, rows, stretches=stretches))
-        plan = self._querier.plan_over(Request(ANY, most, radius), parts[::-1])
+        plan = self._querier.plan_over(Request(ANY, most, radius, effort=effort), parts[::-1])
 
         def neighbours(rows: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             _, found, counters = plan.nearest(rows, threads, own.astype(np.int64))

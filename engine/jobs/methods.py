@@ -2,16 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from engine.arguments import whole_number
-from engine.errors import InvalidInputError
 from engine.info import Info
 from engine.jobs.clustering import Clustering, Duplicates
-from engine.planning.request import checked_limit
+from engine.planning.request import checked_limit, checked_recall
 from engine.progress import OnProgress, reporting
 from engine.threads import thread_count
 
@@ -26,6 +24,7 @@ class WholeJobs(ABC):
         self,
         radius: float,
         min_samples: int,
+        recall: float,
         where: str | None,
         params: Any,
         threads: int | None,
@@ -44,13 +43,13 @@ class WholeJobs(ABC):
     ) -> Duplicates:
         """Group the rows that chains of steps of at most `radius` connect, without listing their pairs.
 
-        Rows that fail `where` take no part. The groups are exact, which meets any `recall`.
+        Rows that fail `where` take no part. With `recall`, at least that share of the pairs within the
+        radius end in one group; a group may then be split, but none is joined wrongly.
         """
-        if recall is not None and not (isinstance(recall, Real) and 0 < float(recall) <= 1):
-            raise InvalidInputError(f"recall must be a number above 0 and at most 1, not {recall!r}")
+        recall = checked_recall(recall)
         radius, threads = checked_limit(radius, "radius", self.info.metric), _checked(threads)
         with reporting(progress) as report:
-            return self._clustered(radius, 1, where, params, threads, report).as_duplicates()
+            return self._clustered(radius, 1, recall, where, params, threads, report).as_duplicates()
 
     def dbscan(
         self,
@@ -71,7 +70,7 @@ class WholeJobs(ABC):
             whole_number(min_samples, "min_samples"),
         )
         with reporting(progress) as report:
-            ids, labels, _ = self._clustered(eps, min_samples, where, params, _checked(threads), report)
+            ids, labels, _ = self._clustered(eps, min_samples, 1.0, where, params, _checked(threads), report)
         return ids, labels
 
 

@@ -50,3 +50,11 @@ def test_a_bad_recall_is_refused_at_the_call(index):
     for call in (index.join, index.knn_graph, index.knn_graph_chunks):
         with pytest.raises(engine.InvalidInputError, match="recall"):
             call(1, recall=2)
+
+
+def test_duplicates_keep_their_share_of_the_pairs_together(index):
+    left, right, _ = map(np.concatenate, zip(*index.join(RADIUS), strict=True))
+    exact, found = (index.duplicates(RADIUS, recall=each).groups for each in (None, 0.8))
+    assert 0.8 <= np.mean(found[left] == found[right]) < 1
+    np.testing.assert_array_equal(exact[found], exact)
+    np.testing.assert_array_equal(index.duplicates(RADIUS, recall=0.8, threads=3).groups, found)
