@@ -8,12 +8,12 @@ import numpy as np
 from engine.errors import InvalidInputError
 from engine.metrics.compiling import Compiled
 
-MOST_VANTAGE_POINTS = 32
+MOST_VANTAGE_POINTS = 64
 TOLERANCE = 2.0**-20
 """By how much of their greatest distance a few rows may break an axiom: float32 sums stay within it."""
 
 # Half of the candidates are drawn at random, and stand for queries. The others lie far from all before them.
-_MOST_CANDIDATES, _LEAST_CANDIDATES, _MOST_SAMPLED = 128, 8, 2048
+_MOST_CANDIDATES, _LEAST_CANDIDATES, _MOST_SAMPLED = 192, 8, 2048
 _USUAL_HITS = 10
 _LEAST_VANTAGE_POINTS = 4  # The distances between them are what tells one function from another.
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from engine.kernels.norms import L2
 from engine.metrics import BY_CODE, Metric, metric_of
+from engine.metrics.function import UserFunction
 from engine.settings import Settings
 from engine.sketch.bits import folded_bytes
 from engine.sketch.encode import embedded_points
@@ -137,7 +138,9 @@ def _choose_grid(shape: Shape) -> None:
     axes = shape.tree_axes
     shape.sketch = GRID
     # A run is never under 64 bytes, because its lows are read sixteen at a time.
-    shape.run_rows = 32 if 2 <= axes <= 8 else 64 if axes <= FEW_DIMENSIONS else _SWEPT_RUN_ROWS
+    # Distances to vantage points say much the same as each other, so they count as few.
+    is_few = axes <= FEW_DIMENSIONS or BY_CODE[shape.metric] is UserFunction
+    shape.run_rows = 32 if 2 <= axes <= 8 else 64 if is_few else _SWEPT_RUN_ROWS
     shape.run_bytes = grid_bytes(axes, shape.run_rows)
     shape.grid_error = grid_error(shape.norm, axes)
 

@@ -16,7 +16,8 @@ from engine.kernels.spans import Bytes, Floats, as_floats, subspan
 from engine.sketch.model import Shape
 
 _LEAST_STEP = 2.0**-100  # So that its inverse is finite.
-_AXES_BETWEEN_CHECKS = 32  # A check costs about as much as two axes.
+# A check costs about as much as two axes. A greatest gap passes the limit far sooner than a sum does.
+_AXES_BETWEEN_CHECKS, _GAPS_BETWEEN_CHECKS = 32, 8
 
 
 def grid_bytes(axes: int, run_rows: int) -> int:
@@ -83,14 +84,13 @@ def _gap(codes: Bytes, step: Lanes, offsets: Floats, axis: int) -> Lanes:
 def _reduced_distances(norm: int, codes: Bytes, step: Lanes, offsets: Floats, limit: Lanes) -> Lanes:
     # Two sums, so that a step need not wait for the last.
     even = odd = splat(0.0)
+    due = (_GAPS_BETWEEN_CHECKS if norm == L_INFINITY else _AXES_BETWEEN_CHECKS) - 2
     if len(offsets) & 1:
         odd = accumulate(norm, odd, _gap(codes, step, offsets, 0))
     for axis in range(len(offsets) & 1, len(offsets), 2):
         even = accumulate(norm, even, _gap(codes, step, offsets, axis))
         odd = accumulate(norm, odd, _gap(codes, step, offsets, axis + 1))
-        if axis & (_AXES_BETWEEN_CHECKS - 2) == _AXES_BETWEEN_CHECKS - 2 and not at_most(
-            combine(norm, even, odd), limit
-        ):
+        if axis & due == due and not at_most(combine(norm, even, odd), limit):
             break
     return combine(norm, even, odd)
 

@@ -1,5 +1,6 @@
 """The metrics that take parameters, fingerprints, periodic boxes, and a metric given as a function."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -62,6 +63,13 @@ def manhattan(a: np.ndarray, b: np.ndarray) -> float:
     return total
 
 
+def euclidean(a: np.ndarray, b: np.ndarray) -> float:
+    total = 0.0
+    for j in range(len(a)):
+        total += (a[j] - b[j]) ** 2
+    return math.sqrt(total)
+
+
 def canberra(a: np.ndarray, b: np.ndarray) -> float:
     total = 0.0
     for j in range(len(a)):
@@ -119,7 +127,7 @@ def spaces(run: Run) -> None:
     add("molecules", "jaccard", fingerprints)
     add("generated", "periodic", lambda case: _nearest(run, _liquid(run, ATOMS), case, Target(1, 2)))
     add("generated", "periodic pairs", partial(_periodic_pairs, run))
-    for function in (manhattan, canberra):
+    for function in (manhattan, euclidean, canberra):
         add("elnino", f"{function.__name__} as a function", partial(_function, run, function))
     for name in ("elnino", "sift"):
         for metric in ("minkowski", "correlation", "mahalanobis"):
