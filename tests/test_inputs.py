@@ -1,6 +1,5 @@
 """What an index makes of its inputs, on every way in."""
 
-import h5py
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -87,6 +86,7 @@ def test_a_join_matches_coordinates_by_name(build):
 
 
 def test_hdf5_states_its_metric(tmp_path, build):
+    h5py = pytest.importorskip("h5py")
     path = tmp_path / "a.hdf5"
     for word, metric in (("angular", "cosine"), (np.bytes_("euclidean"), "euclidean"), ("jaccard", None)):
         with h5py.File(path, "w") as file:

@@ -3,10 +3,10 @@ import json
 import re
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 import engine
 
@@ -118,6 +118,7 @@ def test_quotes_and_titles_can_be_settled(run):
 
 
 def test_the_metric_and_the_bits_come_from_the_file(run):
+    h5py = pytest.importorskip("h5py")
     words = np.array([[0], [2**64 - 1]], np.uint64)
     with h5py.File("a.hdf5", "w") as file:
         file["train"], file["test"], file.attrs["distance"] = np.eye(2), [[3.0, 0.0]], "angular"

@@ -2,7 +2,6 @@ import json
 import struct
 import sys
 
-import h5py
 import numpy as np
 import pytest
 
@@ -56,6 +55,7 @@ def test_npy(read, tmp_path):
 
 
 def test_hdf5_has_rows_in_train_and_queries_in_test(read, tmp_path, monkeypatch):
+    h5py = pytest.importorskip("h5py")
     path = tmp_path / "a.hdf5"
     with h5py.File(path, "w") as file:
         file["train"], file["neighbors"] = np.array(ROWS, "f4"), [[0]]
