@@ -86,7 +86,7 @@ class Delimited(Sniffed):
                 for record in np.flatnonzero(block.made_of(f' \t"{separator}') & ~empty).tolist():
                     written = self._syntax_of(block).split(block.text(record))
                     empty[record] = all(cell.strip() in ("", '""') for cell in written)
-                end = np.flatnonzero(~empty).max(initial=-1) + 1
+                end = int(np.flatnonzero(~empty).max(initial=-1)) + 1
             if end:
                 yield from waiting
                 waiting.clear()
