@@ -81,7 +81,7 @@ def _look(path: Path, look: Callable[[BinaryIO, _Meta], T]) -> T:
 def _check(path: Path) -> None:
     try:
         problems = lmdb.verify.verify(str(path), subdir=False)
-    except (OSError, MemoryError):
+    except OSError, MemoryError:
         raise
     except Exception as error:
         # The walker is plain Python: whatever else it raises, bytes that make no sense caused it.

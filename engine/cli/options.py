@@ -157,7 +157,7 @@ def parameters(assignments: list[str] | None, *conditions: str | None) -> dict[s
         try:
             is_typed = is_json or (follows_in and text.startswith("["))
             params[name] = json.loads(text, parse_float=decimal.Decimal) if is_typed else text
-        except (ValueError, ArithmeticError, RecursionError):
+        except ValueError, ArithmeticError, RecursionError:
             raise UsageError(f'--param {name}: {text[:40]!r} is not JSON, such as 4 or ["a", "b"].') from None
     return params or None
 

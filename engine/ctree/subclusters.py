@@ -18,7 +18,6 @@ from engine.kernels.structs import Struct
 
 # How many of its nearest runs each run meets, round by round.
 _NEIGHBOURS = 8, 16, 24, 24
-_MOST_AXES = 160  # Further ones hardly change which centre is nearest.
 _RUNS_AROUND = 512  # Those that are farther apart in the tree are seldom neighbours.
 _RUNS_AT_ONCE = 256  # A few hundredths of a second, after which Ctrl-C is heeded.
 
@@ -32,6 +31,8 @@ class Exchange(Struct):
     line: Floats
     pool: Longs
     neighbours: Longs
+    reaches: Longs
+    """For each run: the gap, as it is `ranked`, within which it has met all others in this round."""
 
 
 @inline
@@ -116,13 +117,19 @@ def _exchange(exchange: Exchange, first: int, end: int, meetings: int) -> None:
             )
             count += (other != run) & (exchange.is_fixed[other] == 0)
         select(neighbours, 0, count, meetings)
+        exchange.reaches[run] = 0
         for index in range(lesser(count, meetings)):
-            _meet(exchange, run, payload_of(neighbours[index]))
+            other = payload_of(neighbours[index])
+            exchange.reaches[run] = greater(exchange.reaches[run], neighbours[index])
+            if other > run or neighbours[index] > exchange.reaches[other]:
+                _meet(exchange, run, other)
 
 
-def round_runs(points: Points, run_rows: int, is_fixed: np.ndarray, heed: Callable[[], None]) -> bool:
-    """Rearrange `points.order` among the runs that are not fixed."""
-    runs, axes = len(is_fixed), min(points.stride, _MOST_AXES)
+def round_runs(
+    points: Points, axes: int, run_rows: int, is_fixed: np.ndarray, heed: Callable[[], None]
+) -> bool:
+    """Rearrange `points.order` among the runs that are not fixed, by so many axes."""
+    runs = len(is_fixed)
     exchange = Exchange(
         points=points,
         axes=axes,
@@ -131,6 +138,7 @@ def round_runs(points: Points, run_rows: int, is_fixed: np.ndarray, heed: Callab
         centres=np.zeros(runs * axes, np.float32),
         line=np.zeros(axes, np.float32),
         pool=np.empty(2 * run_rows, np.int64),
+        reaches=np.zeros(runs, np.int64),
         neighbours=np.empty(2 * _RUNS_AROUND + 1, np.int64),
     )
     for meetings in (0, *_NEIGHBOURS):

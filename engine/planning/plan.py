@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from engine.pager.report import TotalIO
 from engine.pager.state import PageError
 from engine.planning.request import Request
 from engine.planning.routes import NEVER, is_descended
+from engine.planning.stopping import share_out_or_stop
+from engine.planning.stripes import Stripes, stripe_count
 from engine.planning.tasks import Searched, steps_for
 from engine.planning.workspace import MOST_MEMBERS, Workspaces, candidate_room, needs_of
 from engine.search.driver import Call, search_segment
@@ -23,7 +24,7 @@ from engine.search.watch import StoppedError, raise_signalled
 from engine.segment.layout import NO_ROOT
 from engine.settings import STORED_TYPES
 from engine.system.process import memory_limit
-from engine.threads import share_out, thread_count
+from engine.threads import thread_count
 
 QUERY_TYPES = {np.dtype(name): code for code, name in enumerate(STORED_TYPES)}
 
@@ -103,7 +104,11 @@ class Plan:
         self.has_fixed_chunks = request.effort is not None
         """Whether a batch is cut alike for any threads. What an effort finds depends on the others."""
         self.least_screened = min((step.least_screened for step in self.steps), default=NEVER)
+        self._stripes: Stripes | None = None
         if self.steps:
+            rows = next(part.rows for part in parts if part.segment is self.segments[0])
+            if stripes := stripe_count(self.tasks[0], self.segments[0], rows):
+                self._stripes = Stripes(self.tasks[0], self.segments[0], stripes)
             self._search_segment = search_segment.compiled
             segments, room = [part.segment for part in parts], candidate_room(k)
             may_share = self.sweeps or self.least_screened <= MOST_MEMBERS
@@ -144,7 +149,7 @@ class Plan:
             for task in tasks:
                 self._search_segment(task, search, call, queries, query_type, distances, ids, counters)
         except PageError as error:
-            raise self.segments[tasks.index(task)].pages.failure(error, search.task.segment.file) from None
+            raise self.segments[task.number].pages.failure(error, search.task.segment.file) from None
         except StoppedError:
             pass
         else:
@@ -153,6 +158,29 @@ class Plan:
             return
         raise_signalled(search.scanner.cascade.measurer.watch)
         raise StoppedError
+
+    def _in_stripes(
+        self,
+        stripes: Stripes,
+        query: np.ndarray,
+        threads: int,
+        left_out: np.ndarray,
+        distances: np.ndarray,
+        ids: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """One query's counters, and the pages that it needed in the first segment."""
+
+        def run(task: Task, call: Call, *outputs: np.ndarray) -> None:
+            self.run(self.alone, [task], call, query, *outputs)
+
+        counters, pages = stripes.search(run, left_out, threads, distances, ids)
+        if len(self.tasks) > 1:
+            self.run(self.alone, self.tasks[1:], Call(left_out=left_out), query, distances, ids, counters)
+        else:
+            self.io.add_queries(counters)
+        if self.filter_reads.misses:
+            self.add_reads(counters)
+        return counters, pages
 
     def add_reads(self, counters: np.ndarray, disk_accesses: int = 0) -> None:
         """Count for a call's first query what belongs to no query."""
@@ -187,6 +215,12 @@ class Plan:
         if not self.tasks or not count:
             distances[:], ids[:] = math.inf, -1
             return distances, ids, self.unsearched(count)
+        if count == 1 and self._stripes is not None:
+            return (
+                distances,
+                ids,
+                self._in_stripes(self._stripes, queries, thread_count(threads), left_out, distances, ids)[0],
+            )
         if count == 1 and (threads is None or thread_count(threads)):
             counters = np.empty((1, COUNTERS), np.int64)
             call = PLAIN_CALL if left_out is NOTHING else Call(left_out=left_out)
@@ -268,22 +302,10 @@ class Batch:
     def each(self, work: Callable[[slice], None]) -> np.ndarray:
         """Do the work for every chunk, and return the counters."""
         plan = self._plan
-
-        def work_or_stop(at: slice) -> None:
-            try:
-                with suppress(StoppedError):  # the thread that stopped it tells why
-                    work(at)
-            except BaseException:
-                self._stop[:] = 1
-                raise
-
         if len(self._chunks) == 1:
             work(self._chunks[0])
         else:
-            try:
-                share_out(work_or_stop, self._chunks, self._threads)
-            finally:
-                self._stop[:] = 1
+            share_out_or_stop(work, self._chunks, self._threads, self._stop)
         if plan.request.goal == WITHIN:
             plan.io.add_queries(self.counters)
         if len(self.shared_pages):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from engine.kernels.lanes import padded
+from engine.kernels.lanes import LANES, padded
 from engine.kernels.spans import aligned_zeros
 from engine.planning.request import Request
 from engine.planning.routes import least_packed
@@ -12,7 +12,7 @@ from engine.search.admission import Filter
 from engine.search.finding.strategies import AUTO
 from engine.search.task import ANY, NEAREST, WHOLE_LOSS, Task
 from engine.segment import Segment
-from engine.sketch.planes import plane_widths
+from engine.sketch.planes import FIRST_GROUP_WORDS, plane_widths
 
 # Estimates misplace a few rows, so a peek measures more than k.
 _PEEKED_PER_HIT, _SPARE_PEEKED = 1.3, 2
@@ -44,17 +44,22 @@ def allowed_in_runs(segment: Segment, rows: Filter) -> np.ndarray:
     return allowed
 
 
+def scanned_bytes(segment: Segment, limit: float) -> float:
+    """About what an exact query reads of the planes. One with a limit may need only the first."""
+    shape, words = segment.header.shape, segment.view.array("planes")["run_words"]
+    scanned = 1 if limit < math.inf else shape.scanned_planes
+    # A tree leaves more of the rows than lie within reach on the axes that it is cut along.
+    return math.cbrt(shape.unpruned_share) * segment.header.runs * 4 * int(words[:scanned].sum())
+
+
 def _plan_budget(task: Task, segment: Segment, pages: int) -> None:
     """A budget too small for a proof goes to the likeliest rows of the nearest runs."""
-    shape, regions, size = segment.header.shape, segment.regions, segment.header.block_size
-    run_bytes = 4 * segment.view.array("planes")["run_words"]
-    scanned = 1 if task.limit < math.inf else shape.scanned_planes
-    # A tree leaves more of the rows than lie within reach on the axes that it is cut along.
-    for_proof = math.cbrt(shape.unpruned_share) * segment.header.runs * int(run_bytes[:scanned].sum()) / size
+    regions, size = segment.regions, segment.header.block_size
+    for_proof = scanned_bytes(segment, task.limit) / size
     if pages < for_proof:
         task.boldness = _BUDGET_BOLDNESS * (1 - (max(pages, 0) / for_proof) ** 2)
         if len(regions.pages("centres")) <= _MOST_SPENT_RANKING * (pages - len(regions.pages("model"))):
-            task.visited_rows = pages * size / run_bytes[0] * shape.run_rows
+            task.visited_rows = pages * size / (4 * FIRST_GROUP_WORDS) * LANES
 
 
 def _use_planes(task: Task, segment: Segment, count: int) -> None:
@@ -88,6 +93,8 @@ def plan_planes(
         task.seed_rows = int(max(seeds, _LEAST_SEEDS_PER_PEEKED * task.peeked_rows))
     if task.visited_rows or (task.sweeps and task.peeked_rows and is_round):
         task.assign(run_rows=allowed_in_runs(segment, allowed))
+    if task.sweeps and task.goal == NEAREST and task.limit == math.inf and not task.visited_rows:
+        task.segment.file.reads_widely = is_round
     # A descent's seeds would be scanned again; and every packed row, however soon a query has enough.
     if (task.run_rows.length or not task.seed_rows) and task.goal != ANY:
         task.packs = least_packed(segment, rows)

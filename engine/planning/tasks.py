@@ -143,6 +143,7 @@ def steps_for(
             keeps_upper_bounds=keeps_upper_bounds,
             screening_cost=screening_cost(segment) * (not eps and not request.groups and request.goal != ANY),
             page_limit=limit + set_aside,
+            number=number,
             is_first=number == 0,
             is_last=number == len(ordered) - 1,
             filter_pages=filter_pages,

@@ -40,7 +40,6 @@ from engine.search.task import (
     Task,
 )
 from engine.sketch.model import GRID
-from engine.sketch.space import UNBOUNDED
 
 
 class Call(Struct):
@@ -149,12 +148,6 @@ def _go_alone(task: Task, search: Search, member: int, is_alone: bool) -> bool:
     query.tally.counters[EXPECTED_LOSS] |= task.expected_loss
     if task.sweeps:
         seeds.counts[member] = seeds.nodes[member] = 0
-        task.segment.file.reads_widely = (
-            task.segment.model.shape.scanned_planes > 0
-            and task.seed_rows > 0
-            and query.reach.length == UNBOUNDED
-            and not task.visited_rows
-        )
     query.tally.counters[UNPROVEN] |= (task.boldness > 0.0) | (task.visited_rows > 0.0)
     if len(task.run_rows):
         return _start_nearby(task, search, member, is_alone)

@@ -90,6 +90,10 @@ def place_query(task: Task, placer: Placer, watch: Watch, query: Query, member: 
             store(query.probe.point, axis, load_wide(point.centred, axis))
     else:
         write_probe(query.probe, model, point, query.values, member)
+        reach.rest_slack, reach.slack = (
+            shape.rest_slack,
+            reach.slack + shape.rest_slack * math.sqrt(point.squares),
+        )
     if task.goal == COUNT:
         set_certain(reach, shape, query.limit)
     if query.limit < math.inf or shape.sketch == BITS:

@@ -18,6 +18,8 @@ class Reach(Struct):
     length: float
     slack: float
     """What rounding can add to a length from this query."""
+    rest_slack: float
+    """And what it can add to the reach as a share of it, beyond the shape's `relative_slack`."""
     product_unit: float
     headroom: float
     """An upper bound beyond this may be that of a clamped point, which says nothing of its row."""
@@ -31,7 +33,7 @@ class Reach(Struct):
 @inline
 def reset_reach(reach: Reach, upper_bounds: int) -> None:
     reach.length, reach.slack, reach.product_unit = UNBOUNDED, UNBOUNDED, 1.0
-    reach.certain = 0.0
+    reach.certain = reach.rest_slack = 0.0
     reach.upper_bounds = subspan(reach.room, 0, (upper_bounds + LANES - 1) & -LANES)
     for at in range(0, upper_bounds, LANES):
         store(reach.upper_bounds, at, splat(math.inf))
@@ -41,7 +43,7 @@ def reset_reach(reach: Reach, upper_bounds: int) -> None:
 def reach_to(reach: Reach, shape: Shape, limit: float) -> None:
     """Bring it down to a distance in the metric's own units."""
     length = length_of_distance(shape, limit, reach.product_unit)
-    reach.length = lesser(reach.length, widened(shape, length, reach.slack))
+    reach.length = lesser(reach.length, widened(shape, length * (1.0 + reach.rest_slack), reach.slack))
 
 
 @inline

@@ -72,6 +72,7 @@ class Task(Struct):
     """If not 0, planes drop the rows that are unlikely to be within reach."""
     expected_loss: int
     # Where it stands among a plan's tasks.
+    number: int
     is_first: int
     is_last: int
     ticks: int

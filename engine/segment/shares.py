@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from engine.kernels.nibbles import BLOCK_AXES
 from engine.segment.assembly import Assembly
 from engine.segment.grow import cover_again, grow_tree
 from engine.segment.layout import Header
@@ -20,6 +21,7 @@ from engine.trees.nodes import END, IDENTICAL, LINK, START, NodeShape, entries_o
 
 # The rows of a wide run are farther than its centre, though the nearest of them by much less than their mean.
 _SPREAD_WEIGHT = 0.3
+_MOST_ROUNDED_AXES = 160  # Further ones hardly change which centre is nearest.
 
 
 @dataclass
@@ -54,15 +56,22 @@ def grow_share(
     if not shape.planes:
         share.sketches = [] if shape.sketch == NO_SKETCH else [run_sketches(shape, records, for_tree)]
         return share
+    centre_axes = sum(plane_widths(shape)[: shape.centre_planes])
     if shape.is_round:
         copies = _runs_of_copies(share.nodes, len(order), shape.run_rows)
-        if BY_NAME[TREES[nodes.tree]].round_runs(for_planes, shape.run_rows, copies, heed):
+        if BY_NAME[TREES[nodes.tree]].round_runs(
+            for_planes,
+            min(centre_axes + BLOCK_AXES, shape.plane_axes, _MOST_ROUNDED_AXES),
+            shape.run_rows,
+            copies,
+            heed,
+        ):
             cover_again(nodes, share.nodes, for_tree, heed)
     share.centres, spreads = describe_runs(for_planes, shape.run_rows)
     origins, numbers = choose_origins(share.centres, spreads)
     share.sketches = encode_planes(shape, shape.planes, for_planes, origins, numbers, heed)
     share.origins = origins[1:]
-    share.centres[:, sum(plane_widths(shape)[: shape.centre_planes]) :] = 0
+    share.centres[:, centre_axes:] = 0
     share.centres[:, -1] = np.sqrt(_SPREAD_WEIGHT * spreads)
     return share
 

@@ -56,6 +56,8 @@ class Shape(Struct):
     relative_slack: float
     position_slack: float
     absolute_slack: float
+    rest_slack: float
+    """What planes that leave axes out add to a reach, as a share of it and of the query's length."""
     grid_error: float
     unpruned_share: float
     """Of the rows, those within a usual k-NN query's reach on the axes that a tree is cut along."""

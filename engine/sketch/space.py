@@ -110,7 +110,8 @@ def set_slack(shape: Shape, centre: np.ndarray, defect: float) -> None:
     if shape.sketch in (PRINCIPAL, BITS):
         error = (shape.dimensions + 16) * math.sqrt(shape.dimensions) * 2.0**-51
         # The length of the axes that no plane has is taken from a difference of squares.
-        drift += error + math.sqrt(error + defect) * (0 < shape.plane_axes < shape.dimensions)
+        shape.rest_slack = 2.0 * math.sqrt(error + defect) * (0 < shape.plane_axes < shape.dimensions)
+        drift += error
     as_norm = math.sqrt(shape.dimensions) if shape.norm == L1 else 1.0
     shape.relative_slack = float32_slack(shape.tree_axes) + 2.0 * (drift + defect)
     shape.position_slack = 2.0 * drift * as_norm

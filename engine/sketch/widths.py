@@ -27,15 +27,17 @@ _CUT_AXES = 8  # A tree is cut along about this many.
 _CODE_ERROR = 0.1  # Of what is coded, if it is spread evenly over the axes.
 _EVEN_PEAK = 2.3  # The greatest of 32 coordinates over their root mean square, if they are.
 _NEAR_ORIGIN = 0.75  # The squared offset from an origin, over that from the nearest probe.
+_REST_SLACK = 2e-3  # About what rounding costs where a rotation leaves some axes out.
 _ROWS_APART = 8  # Survivors lie together, so a group survives about as often as one of so many rows would.
 
 # In CPU cycles, between what a batch and a single query pay.
-_PER_GROUP, _PER_GROUP_AXIS = 8.0, 1 / 4
+_PER_GROUP, _PER_GROUP_AXIS = 12.0, 1 / 4
 _PER_LEAF, _PER_ROW_BYTE = 300.0, 1 / 2
-_PER_CACHED_WEIGHT, _PER_WEIGHT, _CACHED_WEIGHTS = 1 / 8, 1 / 3, 150_000
+_PER_CACHED_WEIGHT, _PER_WEIGHT, _CACHED_WEIGHTS = 1 / 8, 1 / 5, 150_000
 _PER_STORED_BYTE = 1 / 1000  # So that a plane has to earn its room.
 
-_MOST_OF_FLOAT32_SIZE = 1.295  # The manual promises 1.3.
+# The manual promises 1.3; or 1.35 where little can be left out, and more planes make a search much quicker.
+_MOST_OF_FLOAT32_SIZE, _MORE_OF_FLOAT32_SIZE, _GAIN_WORTH_MORE = 1.295, 0.05, 1.4
 _OTHER_BYTES = 24  # For each row: its id, its place in the look-up, its length, and its share of the nodes.
 
 
@@ -93,12 +95,16 @@ class _Simulation:
         reach: np.ndarray,
         ends: list[int],
     ) -> None:
+        dimensions = points.shape[1]
         tails, probe_tails = (np.einsum("ij,ij->i", each, each) for each in (points, probes))
         points, probes = (each.astype(np.float32) for each in (points, probes))
         self._error = _CODE_ERROR * (_unevenness(points) if axes is None else 1.0)
         if axes is not None:
             points, probes = points @ axes, probes @ axes
-        self._reach, self._spread = reach.astype(np.float32), tails.sum()
+        self._spread, rest_slack = (
+            tails.sum(),
+            _REST_SLACK * (axes is not None) * (reach + np.sqrt(probe_tails)[:, None]),
+        )
         self.cut_share = float(
             np.mean(_squared_gaps(probes[:, :_CUT_AXES], points[:, :_CUT_AXES]) <= reach**2)
         )
@@ -117,6 +123,7 @@ class _Simulation:
             self._bounds = gaps + (probe_rest[:, None] - rest) ** 2
             self._probe_heads = np.sqrt(probe_heads)[:, None]
             self._coded[end] = np.minimum(self._heads[end], _NEAR_ORIGIN * np.maximum(gaps.min(axis=0), 0))
+            self._reach = (reach + rest_slack * (end < dimensions)).astype(np.float32)
             self.shares[end] = self._surviving(np.minimum(self._probe_heads, self._reach), self._coded[end])
 
     def _surviving(self, weights: np.ndarray, coded: np.ndarray) -> np.ndarray:
@@ -160,7 +167,11 @@ def _choices(shape: Shape, search: _Simulation, rows: int, room: float, is_rotat
         size = 4 * (len(ends) + residuals) + (ends[-1] + [0, *ends][residuals]) / 2 + 4 * weights / rows
         cycles += weights * (_PER_CACHED_WEIGHT if weights <= _CACHED_WEIGHTS else _PER_WEIGHT)
         cycles += float(shares.mean()) * rows * (_PER_LEAF + shape.row_bytes * _PER_ROW_BYTE)
-        return _Choice(cycles if size <= room or len(ends) == 1 else math.inf, ends, residuals, is_rotated)
+        if size > room and len(ends) > 1:
+            cycles *= (
+                _GAIN_WORTH_MORE if size <= room + _MORE_OF_FLOAT32_SIZE * 4 * shape.columns else math.inf
+            )
+        return _Choice(cycles, ends, residuals, is_rotated)
 
     first, *later = list(search.shares)[1:]
     best = {first: (plane_cycles(search.shares[0], first), [first])}
@@ -173,9 +184,15 @@ def _choices(shape: Shape, search: _Simulation, rows: int, room: float, is_rotat
         if options:
             best[end] = min(options)
     choices = [choice(cycles, ends, 0, search.shares[end]) for end, (cycles, ends) in best.items()]
-    if (last := max(search.shares)) in best:
-        (cycles, ends), shares = best[last], search.shares[last]
-        for count, (start, end) in enumerate(itertools.pairwise([0, *ends]), 1):
+    last, layouts = max(search.shares), []
+    if last in best:
+        layouts.append(best[last][1])
+    if len(later) < MOST_WIDTHS:  # narrow planes let residual ones fill the room
+        layouts.append([first, *later])
+    for ends in layouts:
+        pairs, shares = list(itertools.pairwise([0, *ends])), search.shares[last]
+        cycles = sum(plane_cycles(search.shares[start], end - start) for start, end in pairs)
+        for count, (start, end) in enumerate(pairs, 1):
             cycles, shares = cycles + plane_cycles(shares, end - start), search.after_residuals(end)
             choices.append(choice(cycles, ends, count, shares))
     return choices
@@ -200,7 +217,8 @@ def choose_planes(
         )
     if dimensions >= _LEAST_UNROTATED or not most:
         most = min(rotated_room(dimensions), BLOCK_AXES + (MOST_WIDTHS - 1) * MOST_PLANE_AXES)
-        ends = [*range(BLOCK_AXES, most, MOST_PLANE_AXES), most]
+        width = rotated_room(-(-(most - BLOCK_AXES) // (MOST_WIDTHS - 1))) or BLOCK_AXES
+        ends = [*range(BLOCK_AXES, most, width), most]
         searches[False] = _Simulation(points, probes, None, reach, ends)
     best = min(
         choice

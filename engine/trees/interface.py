@@ -26,7 +26,7 @@ class Tree(Protocol):
         """Rank a range of points for a node's `cut`-th cut. Returns how many should fall before it."""
 
     def round_runs(
-        self, points: Points, run_rows: int, is_fixed: np.ndarray, heed: Callable[[], None]
+        self, points: Points, axes: int, run_rows: int, is_fixed: np.ndarray, heed: Callable[[], None]
     ) -> bool:
         """Where bounds prune little, perhaps move points among the runs. True if it may have."""
 

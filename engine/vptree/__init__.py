@@ -26,7 +26,9 @@ CLUSTERING = "spectral"
 MOST_ROTATED_AXES = 32  # Shells gain from more axes than boxes do.
 
 
-def round_runs(points: Points, run_rows: int, is_fixed: np.ndarray, heed: Callable[[], None]) -> bool:
+def round_runs(
+    points: Points, axes: int, run_rows: int, is_fixed: np.ndarray, heed: Callable[[], None]
+) -> bool:
     """Its runs stay between their shells."""
     return False
 

@@ -72,7 +72,7 @@ def test_a_change_fails_at_every_step(path, old, disk, operation, error, for_goo
             try:
                 change(index)
                 allowed = [new]
-            except (OSError, KeyboardInterrupt):
+            except OSError, KeyboardInterrupt:
                 allowed = [old, new]
             disk.mend()
             on_disk = holds(path)

@@ -190,11 +190,14 @@ def go_on(
     visitors = subspan(cascade.visitors, group.visitors, MEMBERS_AT_ONCE)
     sums = subspan(cascade.sums, group.sums + LANES, MEMBERS_AT_ONCE * LANES)
     left, alive, first = group.alive, 0, record + FIRST_SUM
-    for _ in range(count_ones(left) >> 2):
-        i, left = next_bit(left)
-        j, left = next_bit(left)
-        k, left = next_bit(left)
-        m, left = next_bit(left)
+    for quad in range(count_ones(left) >> 2):
+        if is_first:  # all are alive
+            i, j, k, m, left = 4 * quad, 4 * quad + 1, 4 * quad + 2, 4 * quad + 3, left & -16 << 4 * quad
+        else:
+            i, left = next_bit(left)
+            j, left = next_bit(left)
+            k, left = next_bit(left)
+            m, left = next_bit(left)
         a, b, c, d = visitors[i], visitors[j], visitors[k], visitors[m]
         four = products_of_four(codes, probes, codes_start, first, a, b, c, d)
         alive |= survives(is_first, probes, a, rows, sums, i, four[0])

@@ -176,10 +176,13 @@ def gap_for(gaps: Floats, run_rows: Floats, rows: float) -> float:
 @kernel
 def list_runs(task: Task, nearby: Nearby, rows: float) -> Longs:
     """The nearest runs that hold so many allowed rows, in file order."""
-    gap, count = splat(gap_for(nearby.gaps, task.run_rows, rows)), 0
+    gap, count, listed = splat(gap_for(nearby.gaps, task.run_rows, rows)), 0, 0.0
     for at in range(0, len(task.run_rows), LANES):
         gaps = load(nearby.gaps, at)
-        count += store_ranked(nearby.runs, count, gaps, at, at_most(gaps, gap))
+        tied = at_most(gaps, gap) & at_most(gap, gaps)
+        count += store_ranked(nearby.runs, count, gaps, at, at_most(gaps, gap) & ~(tied * (listed >= rows)))
+        if tied:  # thousands of runs may be copies of one row
+            listed += total(only(load(task.run_rows, at), tied, splat(0.0)))
     return subspan(nearby.runs, 0, count)
 
 

@@ -8,7 +8,7 @@ it bounds each distance from both sides, and few more than k rows have to be mea
 import math
 
 from engine.kernels.compiler import inline, kernel
-from engine.kernels.lanes import LANES, Lanes, at_most, load, minimum, splat, store
+from engine.kernels.lanes import LANES, Lanes, at_most, has_many_registers, load, minimum, splat, store
 from engine.kernels.norms import L2, accumulate, length_of, reduced_length
 from engine.kernels.scalars import count_ones, greater, lesser, low_ones, lowest_one, quotient
 from engine.kernels.spans import Floats, Longs, subspan
@@ -29,7 +29,7 @@ MOST_SHEET_ROWS, _SHEET_FLOATS = 1024, 48 << 10
 _ROWS_AHEAD = 8
 # Of sixteen lanes' least lengths, about this many are among the sixteen least of all.
 _HITS_PER_STRIPE = 10
-_ROWS_TOGETHER = 2 * LANES  # With four queries, enough sums that none waits for its last step.
+_ROWS_TOGETHER = 2 * LANES  # If there are registers. With four queries, no sum then waits for its last step.
 
 
 class Screen(Struct):
@@ -71,7 +71,8 @@ def _step(norm: int, sums: tuple[Lanes, Lanes], low: Lanes, high: Lanes, at: flo
 @inline
 def _put(out: Floats, sums: tuple[Lanes, Lanes], at: int) -> None:
     store(out, at, sums[0])
-    store(out, at + LANES, sums[1])
+    if has_many_registers():
+        store(out, at + LANES, sums[1])
 
 
 @inline
@@ -79,11 +80,15 @@ def _compare_four(
     norm: int, sheet: Floats, dimensions: int, a: Floats, b: Floats, c: Floats, d: Floats, out: Floats
 ) -> None:
     """The reduced length from each of four points to every row, in a quarter of `out` each."""
-    for first in range(0, quotient(len(sheet), dimensions), _ROWS_TOGETHER):
-        groups = subspan(sheet, first * dimensions, _ROWS_TOGETHER * dimensions)
+    together = _ROWS_TOGETHER if has_many_registers() else LANES
+    for first in range(0, quotient(len(sheet), dimensions), together):
+        groups = subspan(sheet, first * dimensions, together * dimensions)
         to_a = to_b = to_c = to_d = splat(0.0), splat(0.0)
         for axis in range(dimensions):
-            low, high = load(groups, axis * LANES), load(groups, (dimensions + axis) * LANES)
+            low, high = (
+                load(groups, axis * LANES),
+                load(groups, (together - LANES) * dimensions + axis * LANES),
+            )
             to_a, to_b = _step(norm, to_a, low, high, a[axis]), _step(norm, to_b, low, high, b[axis])
             to_c, to_d = _step(norm, to_c, low, high, c[axis]), _step(norm, to_d, low, high, d[axis])
         _put(out, to_a, first)
