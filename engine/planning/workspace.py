@@ -143,6 +143,7 @@ class Workspaces:
             sums=aligned_zeros(visits * LANES, np.float32),
             packed=aligned_zeros(run_bytes // 4, np.int32),
             packed_positions=np.empty(run_rows, np.int32),
+            products=aligned_zeros(MEMBERS_AT_ONCE * LANES, np.float32),
             first_cursor=self._cursor(SKETCH_PAGES, WORTH_OF_SKETCHES, run_bytes),
             later_cursor=self._cursor(SKETCH_PAGES, WORTH_OF_SKETCHES, run_bytes),
             origin_cursor=self._cursor(

@@ -104,6 +104,8 @@ class Cascade(Struct):
     sums: Floats
     """After the last plane they become lower bounds."""
     sum_count: int
+    products: Floats
+    """Of one group's visits, in one plane."""
     origin: int
     expected_run: int
     """One that is likely to be scanned soon."""
@@ -183,27 +185,27 @@ def go_on(
 ) -> None:
     """Take a group's visits through one plane. Nothing here waits for a test, so that groups overlap."""
     codes = first_codes(plane, run, group.index) if is_first else codes_of(plane, run, group.index)
-    probes, rows = (
-        cascade.probes,
-        rows_in_plane(is_first, plane, run, group.run, group.index, group.allowed, record),
-    )
+    probes, products, first = cascade.probes, cascade.products, record + FIRST_SUM
     visitors = subspan(cascade.visitors, group.visitors, MEMBERS_AT_ONCE)
     sums = subspan(cascade.sums, group.sums + LANES, MEMBERS_AT_ONCE * LANES)
-    left, alive, first = group.alive, 0, record + FIRST_SUM
-    for quad in range(count_ones(left) >> 2):
-        if is_first:  # all are alive
-            i, j, k, m, left = 4 * quad, 4 * quad + 1, 4 * quad + 2, 4 * quad + 3, left & -16 << 4 * quad
-        else:
+    left, alive, in_fours = group.alive, 0, count_ones(group.alive) & -4
+    # Products and tests are loops of their own, because either needs all the registers.
+    for at in range(0, in_fours, 4):
+        i, j, k, m = at, at + 1, at + 2, at + 3
+        if not is_first:
             i, left = next_bit(left)
             j, left = next_bit(left)
             k, left = next_bit(left)
             m, left = next_bit(left)
-        a, b, c, d = visitors[i], visitors[j], visitors[k], visitors[m]
-        four = products_of_four(codes, probes, codes_start, first, a, b, c, d)
-        alive |= survives(is_first, probes, a, rows, sums, i, four[0])
-        alive |= survives(is_first, probes, b, rows, sums, j, four[1])
-        alive |= survives(is_first, probes, c, rows, sums, k, four[2])
-        alive |= survives(is_first, probes, d, rows, sums, m, four[3])
+        four = products_of_four(codes, probes, codes_start, first, visitors[i], visitors[j], visitors[k], visitors[m])
+        store(products, at * LANES, four[0])
+        store(products, (at + 1) * LANES, four[1])
+        store(products, (at + 2) * LANES, four[2])
+        store(products, (at + 3) * LANES, four[3])
+    rows, left = rows_in_plane(is_first, plane, run, group.run, group.index, group.allowed, record), group.alive
+    for at in range(in_fours):
+        i, left = (at, left & left - 1) if is_first else next_bit(left)
+        alive |= survives(is_first, probes, visitors[i], rows, sums, i, load(products, at * LANES))
     while left:
         i, left = next_bit(left)
         one = products_of_one(codes, probes, codes_start, first, visitors[i])
