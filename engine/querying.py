@@ -228,10 +228,9 @@ class Querier:
             raise
         if not self.has_columns:
             if key and is_alone and plan.segments and left_out is NOTHING:
-                if isinstance(plan, StatedPlan):
-                    self._direct[options] = (plan.plans.exact, ids.shape, plan.aims[False])
-                elif plan.request.effort is None:
-                    self._direct[options] = (plan, ids.shape, None)
+                direct, aim = (plan.plans.exact, plan.aims[False]) if isinstance(plan, StatedPlan) else (plan, None)
+                if direct.request.effort is None and direct.stripes is None:
+                    self._direct[options] = direct, ids.shape, aim
             return SearchResult(distances, ids, counters, self.origin)
         k = plan.request.k
         result = SearchResult(distances, ids[:, :k].copy(), counters, self.origin)

@@ -5,6 +5,9 @@ import itertools
 import numpy as np
 from numpy.testing import assert_array_equal
 
+from engine.planning.request import Request
+from engine.search.finding.strategies import AUTO, MDS
+from engine.search.task import COUNT, HITS
 from tests.oracle import Ranking
 from tests.samples import queries_for
 
@@ -48,6 +51,24 @@ class Audit:
         """For each query, exactly the distance of one of its nearer rows."""
         ranks = self.random.integers(min(truth.ids.shape[1], 60), size=len(self.queries))
         return truth.distances[np.arange(len(ranks)), ranks]
+
+    def bounds(self):
+        """No bound is greater than a row's distance: alone or in a batch, a radius of just that finds the row."""
+        segment = self.index.snapshot.parts[0].segment
+        ranks = self.random.integers(len(self.ids), size=(len(self.queries), 60))
+        ranks[:, :20] = np.arange(20) % len(self.ids)
+        ids, radii = (
+            np.take_along_axis(each, ranks, 1).ravel() for each in (self.truth.ids, self.truth.distances)
+        )
+        queries = np.repeat(self.index._querier().checked(self.queries), 60, axis=0)
+        windows = segment.positions_of(ids)[:, None] + [0, 1]
+        for strategy in (AUTO, MDS):
+            found = (
+                self.index._querier()
+                .plan(Request(COUNT, strategy=strategy))
+                .count(queries, radii, 1, windows)
+            )
+            assert_array_equal(found[:, HITS], 1)
 
     def nearest(self):
         index, queries, truth = self.index, self.queries, self.truth

@@ -97,6 +97,24 @@ def rows_of(kind, random, rows, columns, dtype="float32", metric="euclidean"):
     return _measurable(rows, metric)
 
 
+HOSTILE = ("one_hot", "far_clusters", "fill_value", "heavy_tails", "every_magnitude")
+
+
+def hostile_rows(kind, random, rows, columns):
+    """Float64 rows that strain the codes of planes, their origins, or the range of float32."""
+    values = clusters(random, rows, columns)
+    match kind:
+        case "one_hot":
+            return np.eye(columns)[random.integers(columns, size=rows)] * random.lognormal(size=(rows, 1))
+        case "far_clusters":
+            return values + 10.0 ** random.integers(3, 9) * np.eye(columns)[np.arange(rows) % 3]
+        case "fill_value":
+            return np.where(random.random(values.shape) < 0.1 / columns, 9.96921e36, values)
+        case "heavy_tails":
+            return random.standard_cauchy((rows, columns)) ** 3
+    return values * 10.0 ** random.integers(-40, 40, size=(rows, 1))
+
+
 def layout_for(metric, columns, dtype):
     bits = (min(columns, 40), "uint8")
     layouts = {

@@ -40,7 +40,7 @@ def _values(name: str, text: str) -> Any:
     for item in map(str.strip, text.split(",")):
         try:
             values.append(None if item in _NONE else _READERS.get(name, str)(item))
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             kind = "yes or no" if name in ("sketches", "batch") else "a number of the right kind"
             raise UsageError(f"--{name.replace('_', '-')}: {item!r} is not {kind}.") from None
     return values if len(values) > 1 else values[0]

@@ -104,11 +104,11 @@ class Plan:
         self.has_fixed_chunks = request.effort is not None
         """Whether a batch is cut alike for any threads. What an effort finds depends on the others."""
         self.least_screened = min((step.least_screened for step in self.steps), default=NEVER)
-        self._stripes: Stripes | None = None
+        self.stripes: Stripes | None = None
         if self.steps:
             rows = next(part.rows for part in parts if part.segment is self.segments[0])
             if stripes := stripe_count(self.tasks[0], self.segments[0], rows):
-                self._stripes = Stripes(self.tasks[0], self.segments[0], stripes)
+                self.stripes = Stripes(self.tasks[0], self.segments[0], stripes)
             self._search_segment = search_segment.compiled
             segments, room = [part.segment for part in parts], candidate_room(k)
             may_share = self.sweeps or self.least_screened <= MOST_MEMBERS
@@ -167,20 +167,21 @@ class Plan:
         left_out: np.ndarray,
         distances: np.ndarray,
         ids: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """One query's counters, and the pages that it needed in the first segment."""
+        pages: np.ndarray,
+    ) -> np.ndarray:
+        """One query's counters. It sets the pages that it needs in a `shared_bitmap`."""
 
         def run(task: Task, call: Call, *outputs: np.ndarray) -> None:
             self.run(self.alone, [task], call, query, *outputs)
 
-        counters, pages = stripes.search(run, left_out, threads, distances, ids)
+        counters = stripes.search(run, left_out, threads, distances, ids, pages)
         if len(self.tasks) > 1:
-            self.run(self.alone, self.tasks[1:], Call(left_out=left_out), query, distances, ids, counters)
+            call = Call(left_out=left_out, shared_pages=pages)
+            self.run(self.alone, self.tasks[1:], call, query, distances, ids, counters)
         else:
             self.io.add_queries(counters)
-        if self.filter_reads.misses:
-            self.add_reads(counters)
-        return counters, pages
+        self.add_reads(counters, int(counters[0, : OTHER_PAGES + 1].sum()))
+        return counters
 
     def add_reads(self, counters: np.ndarray, disk_accesses: int = 0) -> None:
         """Count for a call's first query what belongs to no query."""
@@ -215,11 +216,12 @@ class Plan:
         if not self.tasks or not count:
             distances[:], ids[:] = math.inf, -1
             return distances, ids, self.unsearched(count)
-        if count == 1 and self._stripes is not None:
+        if count == 1 and self.stripes is not None:
+            outputs = distances, ids, self.shared_bitmap()
             return (
                 distances,
                 ids,
-                self._in_stripes(self._stripes, queries, thread_count(threads), left_out, distances, ids)[0],
+                self._in_stripes(self.stripes, queries, thread_count(threads), left_out, *outputs),
             )
         if count == 1 and (threads is None or thread_count(threads)):
             counters = np.empty((1, COUNTERS), np.int64)
@@ -254,10 +256,13 @@ class Plan:
         if not self.tasks:
             return self.unsearched(1), []
         batch, k = Batch(self, query, 1), self.tasks[0].k
-        batch.shared_pages = self.shared_bitmap()
-        call = batch.call()
-        call.found.most = NEVER
-        counters = batch.each(lambda at: batch.run(at, call, np.empty(k), np.empty(k, np.int64)))
+        batch.shared_pages, hits = self.shared_bitmap(), (np.empty((1, k)), np.empty((1, k), np.int64))
+        if self.stripes is not None:
+            counters = self._in_stripes(self.stripes, query, 1, NOTHING, *hits, batch.shared_pages)
+        else:
+            call = batch.call()
+            call.found.most = NEVER
+            counters = batch.each(lambda at: batch.run(at, call, *hits))
         bitmaps = np.split(batch.shared_pages, [task.first_shared_word for task in self.tasks[1:]])
         return counters, [pages_in(bitmap) for bitmap in bitmaps]
 

@@ -1,4 +1,4 @@
-"""One large exact query on several threads: after a peek has given it a limit, each searches a stripe of positions.
+"""One large exact query on several threads: a peek gives it a limit, and each then searches some stripes.
 
 How many stripes there are depends on the segment alone, so the counts are the same on any number of threads.
 """
@@ -9,13 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from engine.pager.counter import (
-    DISK_ACCESSES,
     LEAF_PAGES,
     LEAF_ROWS,
     NODE_PAGES,
     OTHER_PAGES,
     SKETCH_PAGES,
-    bitmap_words,
     pages_in,
 )
 from engine.planning.planes import scanned_bytes
@@ -60,35 +58,40 @@ class Stripes:
         self._scanning.ticks = 0
 
     def search(
-        self, run: Run, left_out: np.ndarray, threads: int, distances: np.ndarray, ids: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Leave one query's hits in its rows of these, as its task would. Returns its counters and pages."""
+        self,
+        run: Run,
+        left_out: np.ndarray,
+        threads: int,
+        distances: np.ndarray,
+        ids: np.ndarray,
+        pages: np.ndarray,
+    ) -> np.ndarray:
+        """Leave one query's hits and pages in these arrays, as its task would. Returns its counters."""
         count, width = len(self._windows), distances.shape[1]
-        own_distances, own_ids = np.empty((count + 1, 1, width)), np.empty((count + 1, *ids.shape), np.int64)
-        counters, stop = np.empty((count + 1, 1, COUNTERS), np.int64), np.zeros(1, np.int64)
-        shared = {
-            "shared_pages": np.zeros(bitmap_words(self._segment.regions.end), np.int64),
-            "left_out": left_out,
-        }
-        run(self._peeking, Call(**shared), own_distances[count], own_ids[count], counters[count])
-        has_enough = counters[count, 0, HITS] == self._k
-        limits = np.array([own_distances[count, 0, : self._k].max() if has_enough else self._peeking.limit])
+        own_distances, own_ids = np.empty((count + 1, width)), np.empty((count + 1, ids.size), np.int64)
+        counters, stop = np.empty((count + 1, COUNTERS), np.int64), np.zeros(1, np.int64)
 
-        def scan(stripe: int) -> None:
-            call = Call(**shared, limits=limits, windows=self._windows[stripe], stop=stop)
-            run(self._scanning, call, own_distances[stripe], own_ids[stripe], counters[stripe])
+        def run_as(number: int, task: Task, **spans: np.ndarray) -> None:
+            call = Call(shared_pages=pages, left_out=left_out, **spans)
+            run(task, call, own_distances[number], own_ids[number], counters[number : number + 1])
 
-        share_out_or_stop(scan, range(count), threads, stop)
-        is_hit = np.arange(width) < counters[:count, :, HITS]
-        found, labels = (
-            own_distances[:count, 0][is_hit],
-            own_ids[:count].reshape(count, -1, width).swapaxes(1, 2)[is_hit],
+        run_as(count, self._peeking)
+        has_enough = counters[count, HITS] == self._k
+        limits = np.array([own_distances[count, : self._k].max() if has_enough else self._peeking.limit])
+        share_out_or_stop(
+            lambda at: run_as(at, self._scanning, limits=limits, windows=self._windows[at], stop=stop),
+            range(count),
+            threads,
+            stop,
         )
+        is_hit = np.arange(width) < counters[:count, HITS, None]
+        found = own_distances[:count][is_hit]
+        # A row of ids may go on with the hits' places.
+        labels = own_ids[:count].reshape(count, -1, width).swapaxes(1, 2)[is_hit]
         best = np.lexsort((labels[:, 0], found))[: self._k]
         distances[:], ids[:] = np.inf, -1
         distances[0, : len(best)], ids.reshape(-1, width)[:, : len(best)] = found[best], labels[best].T
-        pages = pages_in(shared["shared_pages"])
-        return self._as_one(counters.sum(axis=0), len(best), pages), pages
+        return self._as_one(counters.sum(axis=0, keepdims=True), len(best), pages_in(pages))
 
     def _as_one(self, counters: np.ndarray, hits: int, pages: np.ndarray) -> np.ndarray:
         """A page that several stripes needed counts once."""
@@ -100,5 +103,5 @@ class Stripes:
         firsts = (pages[kinds[0] : kinds[0] + kinds[1]] - regions.leaves) * regions.page_size
         row[LEAF_ROWS] = np.minimum(self._segment.positions - firsts, regions.page_size).sum()
         row[OTHER_PAGES] += self._filter_pages
-        row[DISK_ACCESSES], row[HITS], row[UNPROVEN] = len(pages) + self._filter_pages, hits, 0
+        row[HITS], row[UNPROVEN] = hits, 0
         return counters

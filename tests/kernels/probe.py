@@ -25,6 +25,7 @@ def main(built, scratch):
             audit = Audit(index, rows)
             audit.nearest()
             audit.radius()
+            audit.bounds()
         print(path.name)
 
 

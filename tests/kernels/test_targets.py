@@ -15,7 +15,7 @@ from llvmlite import binding
 
 import engine
 from engine.settings import STORED_TYPES, TREES
-from tests.samples import LEVELS, layout_for, level_rows, metric_options, rows_of
+from tests.samples import HOSTILE, LEVELS, hostile_rows, layout_for, level_rows, metric_options, rows_of
 
 HASWELL = ("avx", "avx2", "bmi", "bmi2", "crc32", "f16c", "fma", "lzcnt", "popcnt", "sse4.2")
 TARGETS = {
@@ -46,6 +46,8 @@ def built(tmp_path_factory):
         ).close()
     # Every code is near its limit, so that the byte products' sums are as large as they get.
     engine.build(folder / "corners", random.choice([-1.0, 1.0], size=(901, 200)).astype(np.float32)).close()
+    for kind in HOSTILE:
+        engine.build(folder / kind, hostile_rows(kind, random, 400, 70)).close()
     return folder
 
 

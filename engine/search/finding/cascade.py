@@ -197,12 +197,17 @@ def go_on(
             j, left = next_bit(left)
             k, left = next_bit(left)
             m, left = next_bit(left)
-        four = products_of_four(codes, probes, codes_start, first, visitors[i], visitors[j], visitors[k], visitors[m])
+        four = products_of_four(
+            codes, probes, codes_start, first, visitors[i], visitors[j], visitors[k], visitors[m]
+        )
         store(products, at * LANES, four[0])
         store(products, (at + 1) * LANES, four[1])
         store(products, (at + 2) * LANES, four[2])
         store(products, (at + 3) * LANES, four[3])
-    rows, left = rows_in_plane(is_first, plane, run, group.run, group.index, group.allowed, record), group.alive
+    rows, left = (
+        rows_in_plane(is_first, plane, run, group.run, group.index, group.allowed, record),
+        group.alive,
+    )
     for at in range(in_fours):
         i, left = (at, left & left - 1) if is_first else next_bit(left)
         alive |= survives(is_first, probes, visitors[i], rows, sums, i, load(products, at * LANES))
