@@ -54,9 +54,10 @@ $(BIN)/uv: $(VENV)/.created
 	@touch $@
 
 $(LOWEST)/frames/.ready: FRAMES := pandas polars
+$(LOWEST)/frames/.ready: EXTRAS := --extra pandas
 $(LOWEST)/%/.ready: pyproject.toml $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct --only-binary :all: \
-		--extra hdf5 --extra plot --extra dask pyproject.toml > $(@D)/lowest.txt
+		--extra hdf5 --extra plot --extra dask $(EXTRAS) pyproject.toml > $(@D)/lowest.txt
 	$(BIN)/uv pip install --quiet --python $(@D) -r $(@D)/lowest.txt --editable . pytest pytest-xdist hypothesis $(FRAMES)
 	@touch $@
