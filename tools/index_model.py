@@ -205,7 +205,7 @@ def back_up(path: Path) -> None:
 
 def rows_in(chunks: Iterable[Any]) -> dict[int, Row]:
     """What an index's chunks hold."""
-    rows = {}
+    rows: dict[int, Row] = {}
     for chunk in chunks:
         labels = chunk.keys.to_pylist(), chunk.attributes["year"].to_pylist(), _notes(chunk.attributes)
         rows.update(

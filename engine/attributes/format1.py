@@ -27,7 +27,7 @@ class Format1Table(FileTable):
     def rows_at(self, positions: IntArray, readers: Readers = UNCOUNTED) -> IntArray:
         ids = self._segment.ids_at(positions, readers.of(self._segment.pages))
         if self._by_id is None:
-            return (ids - self._first_id).clip(min=-1)
+            return np.where(ids < self._first_id, -1, ids - self._first_id)
         return self._by_id.records_of(ids, 0, readers.of(self._pages))
 
     def take(self, hits: Hits, first_place: int) -> Callable[[], Layer | None]:

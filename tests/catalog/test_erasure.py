@@ -101,3 +101,17 @@ def test_values_are_gone_from_an_index_that_began_in_format_1(path):
         index.delete(ids)
         index.compact()
     assert found_in(path, values) == []
+
+
+def test_a_row_that_was_a_vantage_point_is_gone(path):
+    def manhattan(a, b):
+        return np.abs(a - b).sum()
+
+    vectors = np.random.default_rng(0).normal(size=(300, 4))
+    engine.build(path, vectors, metric=manhattan, tree="vptree").close()
+    content = min(path.glob("*.segment")).read_bytes()
+    first = next(number for number, row in enumerate(vectors) if content.count(row.tobytes()) > 1)
+    with engine.open(path, writable=True, metric=manhattan) as index:
+        index.delete([first])
+        index.compact()
+    assert found_in(path, [vectors[first].tobytes()]) == []

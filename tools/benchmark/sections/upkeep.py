@@ -45,7 +45,7 @@ def _by_key(count: int, rows: int, store: Store, turn: int) -> float:
     keys = list(map(key_of, np.random.default_rng(turn).choice(rows, count, replace=False).tolist()))
     stars = [MOST_STARS + 1 + turn + place for place in range(count)]
     seconds, _ = timed(
-        partial(store.set_stars, *keys, *stars) if count == 1 else partial(store.set_each, keys, stars)
+        lambda: store.set_each(keys, stars) if count > 1 else store.set_stars(keys[0], stars[0])
     )
     _check(store, "stars", keys, [*stars])
     return seconds
