@@ -19,6 +19,7 @@ from tools.benchmark.truth import MINKOWSKI_P, PERIOD
 from tools.benchmark.workload import Workload
 
 ATOMS, PAIRED_ATOMS, ATOMS_WITHIN = 250_000, 30_000, 50
+POWERS = 1_280_000  # Values in the rows. The peers take a slow power of each for every query.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "minkowski": {"metric_params": {"p": MINKOWSKI_P}},
     "periodic": {"metric": "euclidean", "metric_params": {"period": PERIOD}},
@@ -119,7 +120,10 @@ def spaces(run: Run) -> None:
             cases[f"{name}, {what}"] = measure
 
     def named(name: str, metric: str, case: str) -> Row:
-        return _nearest(run, metric_workload(run, name, metric), case, Target(2))
+        work = metric_workload(run, name, metric)
+        if metric == "minkowski":
+            work = work.sample(POWERS // work.rows.shape[1])
+        return _nearest(run, work, case, Target(2))
 
     def fingerprints(case: str) -> Row:
         return _nearest(run, run.workload(run.load("molecules"), "jaccard"), case, Target(2, 5))
