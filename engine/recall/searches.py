@@ -15,6 +15,8 @@ from engine.recall.plans import Plans
 from engine.recall.work import LEAST_SHARING
 from engine.search.task import COUNTERS
 
+_BYTES_AT_ONCE = 32 << 20  # Of the queries that are copied, to leave the sample out.
+
 type Found = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Distances, ids and counters, as `Plan.nearest` gives them."""
 
@@ -53,9 +55,10 @@ class NearestAsking(Asking):
         return plan.nearest(self._queries[picks], self._threads, own, with_places)
 
     def answer(self, picks: np.ndarray, effort: Effort | None) -> None:
-        if len(picks):
-            found = self._search(self._plans.making(effort), picks, self._with_places)
-            self._distances[picks], self._ids[picks], self._counters[picks] = found
+        pieces = -(-len(picks) * self._queries[0].nbytes // _BYTES_AT_ONCE)
+        for some in np.array_split(picks, pieces) if pieces else ():
+            found = self._search(self._plans.making(effort), some, self._with_places)
+            self._distances[some], self._ids[some], self._counters[some] = found
 
     def answer_to_learn(self, picks: np.ndarray) -> None:
         self._distances[picks], ids, self._counters[picks] = self._search(self._plans.repeatable, picks, True)

@@ -142,6 +142,16 @@ def test_other_metrics_and_trees(data, build, settings):
     assert_kept(index.search(data.queries, recall=0.8), index.search(data.queries).ids, 0.8)
 
 
+def test_copies_small_integers_and_a_far_query(data, build):
+    rows, queries = ((40 * each).round().astype(np.int8) for each in (data.rows, data.queries))
+    rows[:3000], queries = rows[:30].repeat(100, axis=0), queries.astype(float)
+    queries[:200], queries[200:220] = rows[:3000:15] + 1.0, 1e25 * queries[200:220]
+    index = build(rows)
+    exact, result = index.search(queries), index.search(queries, recall=0.9)
+    assert_kept(result, exact.ids, 0.9)
+    assert (result.counts == 10).all() and (np.diff(np.sort(result.ids)) > 0).all()
+
+
 def test_segments_pending_rows_and_changes(data, tmp_path):
     engine.build(tmp_path / "index", data.rows[:19_000]).close()
     with engine.open(tmp_path / "index", writable=True) as index:

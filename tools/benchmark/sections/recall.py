@@ -231,7 +231,7 @@ def stated_recall(run: Run) -> None:
             if name == "glosses":
                 _compare(run, "questions", path, replace(work, queries=questions(run)), peers)
             shutil.rmtree(path)
-    for name in run.chosen("phrases", "glosses")[:1] if optional("pynndescent") else ():
+    for name in run.chosen("phrases") if optional("pynndescent") else ():
         with run.case(f"graph of {name}"):
             _graph(run, name)
 
