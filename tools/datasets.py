@@ -176,6 +176,24 @@ def glosses() -> np.ndarray:
     return _embedded(list(_definitions()), 64)
 
 
+def mpnet() -> np.ndarray:
+    """50,000 of the definitions, by a larger model. It also needs `torch` and `sentence-transformers`."""
+    from sentence_transformers import SentenceTransformer
+
+    model, texts = SentenceTransformer("sentence-transformers/all-mpnet-base-v2"), list(_definitions())
+    model.max_seq_length = 20
+    picks = np.sort(np.random.default_rng(0).permutation(len(texts))[:50_000])
+    return unit_length(model.encode([texts[pick] for pick in picks]))
+
+
+def gpt2() -> np.ndarray:
+    """GPT-2's table of tokens, of whose axes hardly any can be left out."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    return np.asarray(load_file(hf_hub_download("openai-community/gpt2", "model.safetensors"))["wte.weight"])
+
+
 def questions() -> np.ndarray:
     """Queries for glosses that are unlike its rows, as real ones are."""
     lines = (_debian_files("wordnet-base") / "wordnet/index.noun").read_text().splitlines()
@@ -222,7 +240,7 @@ def noise() -> np.ndarray:
 
 
 MAKERS = {
-    maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses, questions, phrases, molecules)
+    maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses, questions, gpt2, phrases, mpnet, molecules)
 }
 
 

@@ -21,6 +21,7 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")
     names = [*datasets.MAKERS, "noise", "generated", "mixture"]
     parser.add_argument("--only", nargs="+", default=[], choices=names, help="only cases on these data sets")
+    parser.add_argument("--without", nargs="+", default=[], choices=names, help="no cases on these data sets")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="default: 1 2")
     parser.add_argument("--small", action="store_true", help=f"leave out {', '.join(LARGE)}")
     parser.add_argument("--quick", action="store_true", help="small subsets, and a scratch copy of the page")
@@ -57,7 +58,7 @@ def main(words: Sequence[str] | None = None) -> int:
             # Beside the cache, because the system's temporary folder may be memory rather than a disk.
             with tempfile.TemporaryDirectory(prefix="scratch-", dir=cache) as scratch:
                 only, threads = tuple(arguments.only), tuple(sorted(arguments.threads))
-                run = Run(cache, Path(scratch), results, arguments.quick, only, threads)
+                run = Run(cache, Path(scratch), results, arguments.quick, only, threads, tuple(arguments.without))
                 _measure(run, sections)
                 run.forget()
     finally:

@@ -39,6 +39,7 @@ class Run:
     quick: bool
     only: tuple[str, ...]
     threads: tuple[int, ...]
+    without: tuple[str, ...] = ()
     _made: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @property
@@ -53,7 +54,7 @@ class Run:
         return min(full, quick) if self.quick else full
 
     def chosen(self, *names: str) -> list[str]:
-        return [name for name in names if not self.only or name in self.only]
+        return [name for name in names if (not self.only or name in self.only) and name not in self.without]
 
     def add(self, row: Row) -> None:
         self.results.add(row)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tools.benchmark.run import Run
 from tools.benchmark.sections import (
     application,
+    awkward,
     budgets,
     cache,
     changes,
@@ -29,6 +30,7 @@ SECTIONS: dict[str, Callable[[Run], None]] = {
     "retrieval": warm.retrieval,
     "size": warm.size,
     "threads": warm.threads_over_one,
+    "million": warm.a_million_embeddings,
     "limits": warm.limits,
     "builds": budgets.builds,
     "pages": budgets.page_budgets,
@@ -51,6 +53,7 @@ SECTIONS: dict[str, Callable[[Run], None]] = {
     "estimators": jobs.estimators,
     "dask": jobs.dask_workers,
     "wide": wide.wide,
+    "awkward": awkward.awkward_rows,
     "avx2": warm.avx2_alone,
     "blocks": large.block_sizes,
     "scale": large.scale,

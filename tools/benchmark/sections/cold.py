@@ -17,6 +17,7 @@ Cost = tuple[float, float]
 """Seconds, and bytes read from the device."""
 
 ROUNDS, OUR_QUERIES_A_ROUND = 3, 5
+DEVICE_BYTES = {"sift": Target(6, 3, True), "glosses": Target(9, 5, True)}
 
 
 def our_cold_cost(path: Path, query: np.ndarray) -> tuple[Cost, engine.SearchResult]:
@@ -62,18 +63,18 @@ def _compare(run: Run, name: str, work: Workload, folder: Path) -> None:
     seconds, read = map(float, np.median([cost for cost, _ in trials], axis=0))
     require(read > 0, "nothing was read from the device, so the index was not evicted")
     share, raw = 100 * read / work.rows.nbytes, f"rows {amount(work.rows.nbytes)}"
-    run.add(Row(f"{name}: device bytes", amount(read), raw, share, Target(20, 5, True), "%"))
+    run.add(Row(f"{name}: device bytes", amount(read), raw, share, DEVICE_BYTES[name], "%"))
     for peer, costs in rivals.items():
         their_seconds, their_read = map(float, np.median(costs, axis=0))
         beside = f"{duration(their_seconds)}, {amount(their_read)}"
-        target = Target(3, 10) if peer is sequential else NO_SLOWER
+        target = Target(4, 10) if peer is sequential else NO_SLOWER
         run.add(
             Row(f"{name}: against {peer.name}", duration(seconds), beside, their_seconds / seconds, target)
         )
 
 
 def cold_queries(run: Run) -> None:
-    for name in run.chosen("sift", "glosses"):
+    for name in run.chosen(*DEVICE_BYTES):
         with run.case(name):
             work = run.data(name)
             run.index(work)  # made outside the temporary folder, for other sections to share

@@ -24,7 +24,7 @@ METRICS = {
 METRIC_ROWS = 250_000
 # Joins and graphs compare every row with every other, and so does the brute force that checks them.
 PAIR_ROWS = {"elnino": 50_000, "cities": 50_000, "sift": 30_000, "glosses": 20_000}
-SHARES = (0.001, 0.1, 0.9)
+SHARES = {0.001: Target(1, 2), 0.1: Target(2, 4), 0.9: Target(2)}
 HITS = 100
 
 
@@ -162,4 +162,4 @@ def filters(run: Run) -> None:
                 index, mask = run.index(work, attributes={"draw": column}), column < limit
                 ours = searcher(index, work.where(mask), threads, where=f"draw < {limit!r}::double")
                 outcome = race([ours], list(filtered_peers(run, work, mask, threads)), work.queries, threads)
-                run.add(outcome.row(case, _target(work)))
+                run.add(outcome.row(case, SHARES[share]))

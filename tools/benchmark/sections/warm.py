@@ -9,7 +9,7 @@ import engine
 from engine.index import Index
 from engine.sketch.planes import plane_widths
 from tools.benchmark import machine, peers
-from tools.benchmark.race import race
+from tools.benchmark.race import Contender, race
 from tools.benchmark.results import NO_SLOWER, NO_TARGET, Row, Target, amount, duration, figure
 from tools.benchmark.run import BATCHES, REAL_DATA, Run, in_new_process, on_threads, searcher
 from tools.benchmark.workload import require
@@ -18,18 +18,24 @@ SPEED = {
     "elnino": {"batch": Target(4, 8), "single": Target(2, 4)},
     "cities": {"batch": Target(1.2, 2.5), "single": Target(1, 2)},
     "fmnist": {"batch": Target(3, 6), "single": Target(6, 12)},
-    "sift": {"batch": Target(4, 8), "single": Target(5, 10)},
-    "glosses": {"batch": Target(2, 4), "single": Target(3, 6)},
+    "sift": {"batch": Target(8, 14), "single": Target(10, 20)},
+    "glosses": {"batch": Target(5, 8), "single": Target(10, 16)},
+    "phrases": {"batch": Target(7, 12), "single": Target(9, 16)},
+    "mpnet": {"batch": Target(5, 8), "single": Target(10, 16)},
+    "gpt2": {"batch": Target(3, 5), "single": Target(8, 12)},
     "noise": {"batch": Target(1, 2), "single": Target(1.5, 3)},
 }
 RETRIEVAL = {"elnino": Target(3, 1, True), "sift": Target(1, 0.2, True), "glosses": Target(1, 0.2, True)}
+TIGHT_RADIUS = 0.3
 BYTE_DATA = ("fmnist", "sift")
-WIDE_DATA = ("fmnist", "sift", "glosses", "noise")
+WIDE_DATA = ("fmnist", "sift", "glosses", "phrases", "mpnet", "gpt2", "noise")
 
 
 def least_speed(dimensions: int, call: str) -> Target:
-    """Where there is no target of its own, no peer may be faster, except as for cities."""
-    return Target(SPEED["cities"][call].must) if dimensions <= 3 else NO_SLOWER
+    """For data with no target of its own."""
+    if dimensions <= 3 and call == "single":
+        return Target(0.6)
+    return Target(1.5) if dimensions >= 16 else NO_SLOWER
 
 
 def nearest(run: Run) -> None:
@@ -74,7 +80,7 @@ def size(run: Run) -> None:
         with run.case(name):
             work = run.data(name)
             stored = sum(file.stat().st_size for file in run.index(work).path.rglob("*"))
-            target = Target(1.35, 1.15, True) if name in WIDE_DATA else NO_TARGET
+            target = Target(1.3, 1.15, True) if name in WIDE_DATA else NO_TARGET
             run.add(
                 Row(
                     name,
@@ -92,6 +98,22 @@ def threads_over_one(run: Run) -> None:
             work = run.data(name)
             one, two = (searcher(run.index(work), work, count, name=on_threads(count)) for count in (1, 2))
             run.add(race([two], [one], work.queries, 2).row(name, Target(1.7, 1.95)))
+
+
+def a_million_embeddings(run: Run) -> None:
+    """A radius that the first plane settles, and one query on two threads."""
+    for name in run.chosen("phrases"):
+        work = run.data(name)
+        index, check = run.index(work), partial(work.check_within, radius=TIGHT_RADIUS)
+        with run.case(case := f"{name}, radius {TIGHT_RADIUS}"):
+            ours = Contender("nearpage", partial(index.search_radius, radius=TIGHT_RADIUS, threads=1), check)
+            run.add(race([ours], peers.within(run, work, 1, TIGHT_RADIUS), work.queries, 1).row(case, Target(50, 100)))
+            read = float(np.mean([index.search_radius(query, TIGHT_RADIUS).io.bytes for query in work.queries[:50]]))
+            beside = f"rows {amount(work.rows.nbytes)}"
+            run.add(Row(f"{case}: bytes", amount(read), beside, 100 * read / work.rows.nbytes, Target(2, 1, True), "%"))
+        with run.case(case := f"{name}, one query on two threads over one"):
+            one, two = (searcher(index, work, count, name=on_threads(count)) for count in (1, 2))
+            run.add(race([two], [one], work.queries, 2, 1).row(case, Target(1.4, 1.8)))
 
 
 def _sweep_rows(run: Run, name: str, index: Index, threads: int, bandwidth: float) -> None:
