@@ -7,7 +7,7 @@ length longer.
 `engine/metrics/` has each embedding, and the length between points that stands for a distance.
 
 A query's *reach* is that length, widened for all rounding: a row whose computed lower bound exceeds
-the reach cannot be in the answer. docs/design.md derives the slack.
+the reach cannot be in the answer. docs/bounds.md derives the slack.
 """
 
 import ctypes
