@@ -82,10 +82,10 @@ def test_shards_keep_one_recall_together(data, tmp_path):
             )
             graph, some = index.knn_graph(5, recall=0.8), np.arange(0, ROWS, 24)
             assert 0.8 <= recalls(graph.ids[some], true_ids(data.rows[some], data.rows, 6)[:, 1:]).mean() < 1
-            exact, found = (
-                sum(len(each[0]) for each in index.join(3.05, recall=recall)) for recall in (1, 0.8)
-            )
-            assert 0.8 * exact <= found < exact
+            left, right, _ = map(np.concatenate, zip(*index.join(3.05), strict=True))
+            assert 0.8 <= sum(len(each[0]) for each in index.join(3.05, recall=0.8)) / len(left) < 1
+            groups = index.duplicates(3.05, recall=0.8).groups
+            assert 0.8 <= np.mean(groups[left] == groups[right]) < 1
 
 
 def test_compare_measures_a_handle_that_has_learnt(data):

@@ -1,10 +1,13 @@
 """Whole jobs: DBSCAN, and groups of duplicates."""
 
+import signal
 import time
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial import cKDTree
 
 import engine
 from tools.benchmark import machine
@@ -19,11 +22,14 @@ DUPLICATES_RADIUS = 0.3
 DUPLICATES_SECONDS = Target(23, 7.7, at_most=True)
 COPIES = 60_000
 ROWS_CHECKED = 200
+PEER_SECONDS = 40
+"""The peer takes minutes where there are many pairs, so it is stopped after this long."""
 
 
 def _peer_dbscan(rows: np.ndarray, eps: float) -> tuple[float, tuple[np.ndarray, np.ndarray]]:
     from dbscan import DBSCAN
 
+    signal.alarm(PEER_SECONDS)
     return timed(partial(DBSCAN, rows.astype(np.float64), eps, MIN_SAMPLES))
 
 
@@ -33,16 +39,35 @@ def _dbscan(run: Run, rows: np.ndarray, eps: float) -> Row:
         with engine.build(folder / "index", rows, threads=run.most_threads) as index:
             _, labels = index.dbscan(eps, MIN_SAMPLES, threads=run.most_threads)
         seconds = time.perf_counter() - started
-    # The peer's threads are fixed when it loads, and spin when idle.
-    theirs, (expected, is_core) = in_new_process(
-        partial(_peer_dbscan, rows, eps), PARLAY_NUM_THREADS=str(run.most_threads)
-    )
+    _check_labels(rows, eps, labels)
+    case, target, started = f"elnino, DBSCAN at eps {eps}: times faster", Target(3, 10), time.perf_counter()
+    try:
+        # The peer's threads are fixed when it loads, and spin when idle.
+        theirs, (expected, is_core) = in_new_process(
+            partial(_peer_dbscan, rows, eps), PARLAY_NUM_THREADS=str(run.most_threads)
+        )
+    except BrokenProcessPool:
+        if time.perf_counter() - started < PEER_SECONDS:
+            raise
+        return Row(case, duration(seconds), f"dbscan over {PEER_SECONDS} s", PEER_SECONDS / seconds, target)
     # It numbers clusters in its own order, and may give a border row to another of those that reach it.
     matches = np.unique(np.stack([labels[is_core], expected[is_core]]), axis=1).shape[1]
     if not matches == labels.max() + 1 == expected.max() + 1 or ((labels < 0) != (expected < 0)).any():
         raise WrongAnswerError(f"DBSCAN at eps {eps} differs from the peer's")
-    case = f"elnino, DBSCAN at eps {eps}: times faster"
-    return Row(case, duration(seconds), f"dbscan {duration(theirs)}", theirs / seconds, Target(3, 10))
+    return Row(case, duration(seconds), f"dbscan {duration(theirs)}", theirs / seconds, target)
+
+
+def _check_labels(rows: np.ndarray, eps: float, labels: np.ndarray) -> None:
+    """Some rows at random, and some of the smallest clusters, by SciPy's neighbours."""
+    tree, random, sizes = cKDTree(rows), np.random.default_rng(0), np.bincount(labels + 1)[labels + 1]
+    chosen = [*random.choice(len(rows), ROWS_CHECKED // 2), *sizes.argsort()[: ROWS_CHECKED // 2]]
+    for row, near in zip(chosen, tree.query_ball_point(rows[chosen], eps), strict=True):
+        some = random.permutation(near)[: 4 * MIN_SAMPLES]
+        cores = set(labels[some[tree.query(rows[some], MIN_SAMPLES)[0][:, -1] <= eps]].tolist())
+        if len(near) >= MIN_SAMPLES:
+            require(labels[row] >= 0 and cores <= {labels[row]}, "core neighbours are in different clusters")
+        else:
+            require(labels[row] == min(cores, default=-1), "a border or noise row has the wrong label")
 
 
 def _peak_of_dbscan(path: Path, eps: float, threads: int) -> tuple[float, int]:
