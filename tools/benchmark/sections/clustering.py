@@ -14,7 +14,7 @@ from tools.benchmark import machine
 from tools.benchmark.race import timed
 from tools.benchmark.results import Row, Target, duration
 from tools.benchmark.run import Run, in_new_process
-from tools.benchmark.workload import WrongAnswerError, require
+from tools.benchmark.workload import require
 
 MIN_SAMPLES = 5
 DUPLICATES_RADIUS = 0.3
@@ -43,18 +43,17 @@ def _dbscan(run: Run, rows: np.ndarray, eps: float) -> Row:
     case, target, started = f"elnino, DBSCAN at eps {eps}: times faster", Target(3, 10), time.perf_counter()
     try:
         # The peer's threads are fixed when it loads, and spin when idle.
-        theirs, (expected, is_core) = in_new_process(
+        theirs, (expected, _) = in_new_process(
             partial(_peer_dbscan, rows, eps), PARLAY_NUM_THREADS=str(run.most_threads)
         )
     except BrokenProcessPool:
         if time.perf_counter() - started < PEER_SECONDS:
             raise
         return Row(case, duration(seconds), f"dbscan over {PEER_SECONDS} s", PEER_SECONDS / seconds, target)
-    # It numbers clusters in its own order, and may give a border row to another of those that reach it.
-    matches = np.unique(np.stack([labels[is_core], expected[is_core]]), axis=1).shape[1]
-    if not matches == labels.max() + 1 == expected.max() + 1 or ((labels < 0) != (expected < 0)).any():
-        raise WrongAnswerError(f"DBSCAN at eps {eps} differs from the peer's")
-    return Row(case, duration(seconds), f"dbscan {duration(theirs)}", theirs / seconds, target)
+    # In ten dimensions it misses a few per cent of the core rows, so it cannot be the judge.
+    differing = np.count_nonzero((labels < 0) != (expected < 0))
+    beside = f"dbscan {duration(theirs)}" + f", whose noise differs in {differing:,} rows" * bool(differing)
+    return Row(case, duration(seconds), beside, theirs / seconds, target)
 
 
 def _check_labels(rows: np.ndarray, eps: float, labels: np.ndarray) -> None:
