@@ -55,7 +55,7 @@ class FittedRows:
             try:
                 self.reopen(*reference)
                 return FittedRows.reopen, reference
-            except (EngineError, FileNotFoundError):
+            except EngineError, FileNotFoundError:
                 pass
         return FittedRows.build, (self.rows, self.metric)
 

@@ -23,8 +23,7 @@ from threadpoolctl import ThreadpoolController
 
 from engine.errors import InvalidInputError
 from engine.index import Index
-from engine.planning.request import checked_limits
-from engine.planning.request import checked_recall
+from engine.planning.request import checked_limits, checked_recall
 from engine.sklearn.fitted import FittedRows
 from engine.sklearn.metrics import Translation, may_index
 
@@ -44,7 +43,9 @@ def _openmp() -> Any:
 def _split(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """An array of arrays, even if all have the same length."""
     cuts = offsets.tolist()
-    return np.fromiter(map(values.__getitem__, map(slice, cuts, cuts[1:])), object, len(cuts) - 1)
+    return np.fromiter(
+        map(values.__getitem__, map(slice, cuts, cuts[1:], strict=False)), object, len(cuts) - 1
+    )
 
 
 def _samples_of(X: Any) -> Any:
