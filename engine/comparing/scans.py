@@ -207,7 +207,7 @@ class ProductScan(_SiftingScan):
         return np.asarray(gaps / self._scales if self._root is None else gaps @ self._root)
 
     def _placed(self, points: np.ndarray) -> np.ndarray:
-        return self._stretched(points - self._centre) / self._unit
+        return np.asarray(self._stretched(points - self._centre) / self._unit)
 
     def _prepared(self, queries: np.ndarray) -> np.ndarray:
         points = self._embedded(queries)
