@@ -158,8 +158,7 @@ def _matrix(columns: list[pa.Array], names: list[str], exact: bool, place: Place
     kind = columns[0].type
     if len(columns[0]) and kind in (pa.float32(), pa.float64()) and all(c.type == kind for c in columns):
         table = pa.RecordBatch.from_arrays(columns, names=[""] * len(columns))
-        # NumPy turns columns into rows more quickly than Arrow does.
-        return np.asarray(table.to_tensor(null_to_nan=True, row_major=False).to_numpy())
+        return np.asarray(table.to_tensor(null_to_nan=True).to_numpy())
     arrays = [_to_numpy(plain(column), name, 1, place) for column, name in zip(columns, names, strict=True)]
     if len({array.dtype for array in arrays}) > 1:
         arrays = [convert(array, FLOAT64, exact, place) for array in arrays]
