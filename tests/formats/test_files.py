@@ -74,6 +74,8 @@ def test_hdf5_has_rows_in_train_and_queries_in_test(read, tmp_path, monkeypatch)
 @pytest.mark.parametrize("suffix", ["npy", "h5", "parquet", "arrow", "npz", "xlsx", "fvecs.gz", "csv.gz"])
 @pytest.mark.parametrize("content", [b"", b"1,2\n3,4\n"])
 def test_a_file_that_is_not_what_its_name_says(read, save, suffix, content):
+    if suffix == "h5":
+        pytest.importorskip("h5py")
     with pytest.raises(InvalidInputError, match=rf"a\.{suffix}"):
         read(save(content, f"a.{suffix}"))
 
