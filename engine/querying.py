@@ -18,7 +18,7 @@ from engine.planning.request import Effort, Request, checked_recall, nearest_req
 from engine.planning.tasks import Searched, least_pages
 from engine.planning.workspace import Workspaces
 from engine.recall.lessons import Aim, Lessons
-from engine.recall.plans import Plans, may_gain
+from engine.recall.plans import FillingPlan, Plans, may_gain
 from engine.recall.searches import StatedPlan
 from engine.results import Origin, RadiusResult, SearchResult
 from engine.search.task import (
@@ -77,7 +77,7 @@ class Querier:
         self._row_shapes = ((settings.dimensions,), (1, settings.dimensions))
         self._plans: dict[Any, Plan | StatedPlan] = {}
         self._direct: dict[Options, tuple[Plan, tuple[int, ...], Aim | None]] = {}
-        """Exact plans that have answered one query; the shape of its answer; and a stated recall's aim."""
+        """Plans that have answered one query; the shape of its answer; and a stated recall's aim."""
 
     def checked(self, queries: Any) -> np.ndarray:
         """Any form of queries as a usable (m, d) array."""
@@ -184,12 +184,15 @@ class Querier:
             and queries.dtype in self._unchecked_types
             and queries.flags.c_contiguous
             and (threads is None or (type(threads) is int and threads > 0))
-            and (aim is None or aim.rests_once_more())
+            and (aim is None or aim.allows_one(plan.request.effort))
         ):
             distances, ids, counters = np.empty(shape), np.empty(shape, _INT64), bytearray(8 * COUNTERS)
             try:
                 plan.run(plan.alone, plan.tasks, PLAIN_CALL, queries, distances, ids, counters)
-                return SearchResult(distances, ids, counters, self.origin)
+                result = SearchResult(distances, ids, counters, self.origin)
+                if aim is not None and ids[0, -1] < 0 and isinstance(plan, FillingPlan):
+                    plan.fill(queries, NOTHING, distances, ids, result.counters)
+                return result
             except UnusableQueryError:
                 pass  # The general way names the value.
         return self._search(queries, options, allow, threads, left_out)
@@ -228,8 +231,9 @@ class Querier:
             raise
         if not self.has_columns:
             if key and is_alone and plan.segments and left_out is NOTHING:
-                direct, aim = (plan.plans.exact, plan.aims[False]) if isinstance(plan, StatedPlan) else (plan, None)
-                if direct.request.effort is None and direct.stripes is None:
+                aim = plan.aims[False] if isinstance(plan, StatedPlan) else None
+                direct = plan.plans.making(aim and aim.effort) if isinstance(plan, StatedPlan) else plan
+                if (aim or direct.request.effort is None) and direct.stripes is None:
                     self._direct[options] = direct, ids.shape, aim
             return SearchResult(distances, ids, counters, self.origin)
         k = plan.request.k

@@ -13,9 +13,8 @@ MOST_ASSESSED = 32
 """Of one query's hits."""
 # Above the 1.64 of a normal mean at 95%, since losses are skewed, and the same sample picks the effort.
 _STANDARD_ERRORS = 2.3
-# Of the misses that a recall allows, what boldness may cause by itself. Its losses rise steeply, while each
-# step saves only a few per cent, and what it loses has to be made up with more rows.
-_SHARE_FOR_BOLDNESS = 1 / 10
+SHARES_FOR_BOLDNESS = (0.1, 0.3, 0.6)
+"""Of the misses that a recall allows, what boldness may cause by itself. More rows must make up for them."""
 
 
 class Evidence(NamedTuple):
@@ -63,14 +62,16 @@ class Evidence(NamedTuple):
         at = bisect.bisect_left(needs, True, key=lambda rows: loss_at(rows, step) <= loss)
         return float(needs[at]) if at < len(needs) else math.inf
 
-    def least_effort(self, recall: float, least_rows: float, is_bounded: bool = True) -> Effort | None:
-        """None if there are too few queries to justify any."""
+    def least_effort(
+        self, recall: float, least_rows: float, share: float, is_bounded: bool = True
+    ) -> Effort | None:
+        """`share` is for boldness. None if there are too few queries to justify any."""
         loss = 1.0 - recall
 
         def is_too_bold(step: int) -> bool:
             if is_bounded and self.loss_bound(math.inf, step) > loss:
                 return True
-            return self.mean_loss(math.inf, step) > _SHARE_FOR_BOLDNESS * loss
+            return self.mean_loss(math.inf, step) > share * loss
 
         step = bisect.bisect_left(range(BOLDEST_STEP + 1), True, key=is_too_bold) - 1
         if step < 0:

@@ -4,8 +4,8 @@ A *lesson* is the evidence about one kind of search, and serves every recall. An
 
 1. It glances at the work of a few exact answers, and *rests* if there is too little to save.
 2. From a few dozen assessed queries it guesses an effort, tries it, and rests if exact search is as quick.
-3. From a few hundred it finds an effort that it is sure of, and tries that too.
-4. It uses that, and *checks* about one query in a hundred. If they have changed, the lesson is dropped.
+3. From a few hundred it finds efforts that it is sure of, of different boldness, and tries those too.
+4. It uses the quickest, and *checks* about one query in a hundred. If they change, the lesson is dropped.
 
 A resting aim answers exactly, and much later begins again. A large batch has a lesson of its own.
 
@@ -17,14 +17,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from engine.catalog.caching import RecentValues
 from engine.planning.request import Effort
 from engine.recall.drift import Drift
-from engine.recall.evidence import NO_EVIDENCE, Evidence
-from engine.recall.work import GREATEST_SHARE_WORTHWHILE, LEAST_SHARING, LEAST_WORTH_SAVING
+from engine.recall.evidence import NO_EVIDENCE, SHARES_FOR_BOLDNESS, Evidence
+from engine.recall.work import ASSESSING, GREATEST_SHARE_WORTHWHILE, LEAST_SHARING, LEAST_WORTH_SAVING
 
 LARGE_BATCH = 1000
 _KEPT_LESSONS, _KEPT_QUERIES = 32, 2048
@@ -102,21 +103,30 @@ class Lessons:
         return lesson
 
 
+class _Contest(NamedTuple):
+    """Efforts that keep a recall, each with its share for boldness; and the work that they took."""
+
+    efforts: dict[Effort, float]
+    is_sure: bool
+    trials: list[list[float]]
+    """For some queries: how many they are, the work of exact search, and that of each effort."""
+
+
 class Aim:
     """While `unchecked` covers a call, the caller may lower it and search with `effort` by itself."""
 
-    def __init__(self, lesson: Lesson, recall: float, needed: int) -> None:
-        self.lesson, self.recall, self.needed = lesson, recall, needed
+    def __init__(self, lesson: Lesson, recall: float, needed: int, burden: float = 0.0) -> None:
+        """`burden` is the work of learning, for each query that can gain from it."""
+        self.lesson, self.recall, self.needed, self._burden = lesson, recall, needed, burden
         self.effort: Effort | None = None
         self.unchecked = 0
         self._segments, self._drift, self._checks = lesson.segments, Drift(), 0
+        self._share = SHARES_FOR_BOLDNESS[0]
         self._begin()
 
     def _begin(self) -> None:
         self._glances: list[tuple[int, float]] = []
-        self._trials: list[tuple[int, float, float]] = []
-        self._candidate: Effort | None = None
-        self._is_sure = False
+        self._contest: _Contest | None = None
 
     def _rest(self) -> None:
         self._begin()
@@ -130,9 +140,9 @@ class Aim:
     def is_learning(self) -> bool:
         return self.effort is None and self.unchecked <= 0 and not self.lesson.is_dropped
 
-    def rests_once_more(self) -> bool:
-        """Whether the next query is simply to be exact. It is then counted."""
-        if self.effort is not None or self.unchecked <= 0:
+    def allows_one(self, effort: Effort | None) -> bool:
+        """Whether the next query is simply to make this effort. It is then counted."""
+        if effort is not self.effort or self.unchecked <= 0 or self.lesson.is_dropped:
             return False
         self.unchecked -= 1
         return True
@@ -182,33 +192,37 @@ class Aim:
             lesson.evidence = lesson.evidence.then(checked, lesson.most)
             self._checks += len(checked.weights)
 
-    def _fit(self, asking: Sample) -> Effort | None:
-        evidence, self._checks = self.lesson.evidence, 0
-        if (effort := evidence.least_effort(self.recall, asking.least_rows)) is not None:
-            self._drift.expect(evidence, effort)
-        return effort
-
     def _check(self, asking: Sample, picks: np.ndarray) -> None:
         was_suspicious = self._drift.is_suspicious
         self._observe(asking, picks)
         if self._drift.is_suspicious and not was_suspicious:
             self.unchecked = self._gap() - 1
         if self._checks >= _CHECKS_BETWEEN_FITS and not self.lesson.is_dropped:
-            self.effort = self._fit(asking)
-            if self.effort is None:
+            evidence, self._checks = self.lesson.evidence, 0
+            if effort := evidence.least_effort(self.recall, asking.least_rows, self._share):
+                self._drift.expect(evidence, effort)
+                self.effort = effort
+            else:
                 self._rest()
 
     def _choose(self, asking: Sample) -> None:
-        """Take up a better candidate, if the evidence has become enough for one."""
-        evidence = self.lesson.evidence
-        if self._is_sure or self.lesson.is_dropped or len(evidence.weights) < _GUESSED_FROM:
+        """Start a contest, if the evidence has become enough for one, or for a sure one."""
+        evidence, contest = self.lesson.evidence, self._contest
+        if self.lesson.is_dropped or len(evidence.weights) < _GUESSED_FROM:
             return
-        if round(evidence.size) >= min(self.needed, self.lesson.most):
-            self._candidate, self._is_sure, self._trials = self._fit(asking), True, []
-            if self._candidate is None:
-                self._rest()
-        elif self._candidate is None:
-            self._candidate = evidence.least_effort(self.recall, asking.least_rows, is_bounded=False)
+        is_sure = round(evidence.size) >= min(self.needed, self.lesson.most)
+        if contest and (contest.is_sure or not is_sure):
+            return
+        efforts = {
+            effort: share
+            for share in (SHARES_FOR_BOLDNESS[::-1] if is_sure else SHARES_FOR_BOLDNESS[1:2])
+            if (effort := evidence.least_effort(self.recall, asking.least_rows, share, is_sure))
+        }
+        if not efforts:
+            return self._rest()
+        self._contest, self._checks = _Contest(efforts, is_sure, []), 0
+        if is_sure:
+            self._drift.expect(evidence, next(iter(efforts)))
 
     def learn(self, asking: Sample, picks: np.ndarray) -> None:
         """From queries that have been answered exactly."""
@@ -218,7 +232,7 @@ class Aim:
             count, work = map(sum, zip(*glances, strict=True))
             if count < _TRIED:
                 return
-            if work < LEAST_WORTH_SAVING * count:
+            if work < (LEAST_WORTH_SAVING + self._burden) * count:
                 return self._rest()
         # Evidence from elsewhere is fitted first, so that these queries can show whether they are like it.
         self._choose(asking)
@@ -229,15 +243,19 @@ class Aim:
             self._try(asking, picks[:_TRIED])
 
     def _try(self, asking: Sample, picks: np.ndarray) -> None:
-        is_sure, candidate, trials = self._is_sure, self._candidate, self._trials
-        if candidate is None or sum(count for count, _, _ in trials) >= _TRIED:
+        contest = self._contest
+        if not contest or sum(trial[0] for trial in contest.trials) >= _TRIED:
             return
-        trials.append((len(picks), asking.work(picks, None), asking.work(picks, candidate)))
-        count, exact, approximate = map(sum, zip(*trials, strict=True))
-        if count >= _TRIED and approximate > GREATEST_SHARE_WORTHWHILE * exact:
+        contest.trials.append([len(picks), *(asking.work(picks, each) for each in (None, *contest.efforts))])
+        count, exact, *works = map(sum, zip(*contest.trials, strict=True))
+        if count < _TRIED:
+            return
+        least, effort = min(zip(works, contest.efforts, strict=True))
+        if least + count * self._burden * (not contest.is_sure) > GREATEST_SHARE_WORTHWHILE * exact:
             self._rest()
-        elif count >= _TRIED and is_sure:
-            self.effort, self.unchecked = candidate, self._gap() - 1
+        elif contest.is_sure:
+            self._drift.expect(self.lesson.evidence, effort)
+            self._share, self.effort, self.unchecked = contest.efforts[effort], effort, self._gap() - 1
 
 
 def judge(asking: Sample, recall: float, most: int) -> tuple[np.ndarray, Effort | None, Evidence]:
@@ -250,7 +268,10 @@ def judge(asking: Sample, recall: float, most: int) -> tuple[np.ndarray, Effort 
         round(max(_LEAST_OF_BATCH, _SAMPLED_PER_ROOT * math.sqrt(asking.count), _LOSSES_OF_BATCH / loss)),
         most,
     )
-    aim = Aim(Lesson(most=_MOST_SAMPLED), recall, max(_LEAST_OF_BATCH, round(_LEAST_LOSSES / loss)))
+    needed = max(_LEAST_OF_BATCH, round(_LEAST_LOSSES / loss))
+    aim = Aim(
+        Lesson(most=_MOST_SAMPLED), recall, needed, ASSESSING * wanted / max(asking.count - wanted, wanted, 1)
+    )
     order, done = np.random.default_rng(0).choice(asking.count, most, replace=False), 0
     end = _GUESSED_FROM if aim.needed <= most else most + 1
     while aim.is_learning and done < end <= most:

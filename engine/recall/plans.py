@@ -32,7 +32,7 @@ def _unseen(plan: Plan, effort: Effort | None) -> Plan:
     return Plan(replace(plan.request, effort=effort), plan.parts, TotalIO(), plan.workspaces)
 
 
-class _FillingPlan(Plan):
+class FillingPlan(Plan):
     """The nearest runs may hold fewer than k rows or groups. Such a query is then answered again, exactly."""
 
     @cached_property
@@ -50,15 +50,25 @@ class _FillingPlan(Plan):
         left_out: np.ndarray = NOTHING,
         with_places: bool = False,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        distances, ids, counters = super().nearest(queries, threads, left_out, with_places)
-        if (counters[0, HITS] if len(counters) == 1 else counters[:, HITS].min(initial=self._k)) < self._k:
-            short = np.flatnonzero(counters[:, HITS] < self._k)
-            rows, own = np.atleast_2d(queries)[short], left_out if left_out is NOTHING else left_out[short]
-            distances[short], ids[short], again = self._exact.nearest(rows, threads, own, with_places)
-            reads, again[:, :IO_COUNTERS] = again[:, :IO_COUNTERS].copy(), counters[short, :IO_COUNTERS]
-            self.io.add_reads(again, reads)
-            counters[short] = again
-        return distances, ids, counters
+        found = super().nearest(queries, threads, left_out, with_places)
+        if (found[2][0, HITS] if len(found[2]) == 1 else found[2][:, HITS].min(initial=self._k)) < self._k:
+            self.fill(queries, left_out, *found)
+        return found
+
+    def fill(
+        self,
+        queries: np.ndarray,
+        left_out: np.ndarray,
+        distances: np.ndarray,
+        ids: np.ndarray,
+        counters: np.ndarray,
+    ) -> None:
+        short, with_places = np.flatnonzero(counters[:, HITS] < self._k), ids.shape != distances.shape
+        rows, own = np.atleast_2d(queries)[short], left_out if left_out is NOTHING else left_out[short]
+        distances[short], ids[short], again = self._exact.nearest(rows, 1, own, with_places)
+        reads, again[:, :IO_COUNTERS] = again[:, :IO_COUNTERS].copy(), counters[short, :IO_COUNTERS]
+        self.io.add_reads(again, reads)
+        counters[short] = again
 
 
 class Plans:
@@ -80,7 +90,7 @@ class Plans:
         plan, exact = self._latest, self.exact
         if plan.request.effort is not effort:
             request = replace(exact.request, effort=effort)
-            kind = _FillingPlan if request.goal == NEAREST and request.limit == np.inf else Plan
+            kind = FillingPlan if request.goal == NEAREST and request.limit == np.inf else Plan
             plan = self._latest = kind(request, exact.parts, exact.io, exact.workspaces, exact.filter_reads)
         return plan
 

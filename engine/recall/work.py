@@ -10,7 +10,9 @@ from engine.search.task import DISTANCES, RUN_ROWS
 
 LEAST_SHARING = 8
 """So many queries in a call share enough of their reads to have a batch's costs."""
-LEAST_WORTH_SAVING = 15_000
+ASSESSING = 30_000
+"""One query."""
+LEAST_WORTH_SAVING = 18_000
 """An exact query that takes less is as quick as ranking the runs and peeking."""
 GREATEST_SHARE_WORTHWHILE = 0.8
 """Of exact search's work. The rest pays for the checks."""
@@ -18,8 +20,9 @@ GREATEST_SHARE_WORTHWHILE = 0.8
 _QUERY, _QUERY_PER_DIMENSION = 3000, 20
 _DISTANCE, _DISTANCE_PER_DIMENSION = 120, 0.4
 # A row that is scanned, and a byte of nodes or sketches: for a query alone, and for one of a batch.
-_ROW, _SHARED_ROW = 1.0, 0.8
-_BYTE, _SHARED_BYTE = 1 / 30, 1 / 150
+_ROW, _SHARED_ROW = 1.0, 0.3
+_BYTE, _SHARED_BYTE = 1 / 20, 1 / 40
+_ROW_BYTES, _ROW_BYTES_PER_DIMENSION = 40, 0.4  # About the most that is read of one row's planes.
 
 
 def work_of(counters: np.ndarray, dimensions: int, block_size: int, is_shared: bool) -> float:
@@ -29,7 +32,9 @@ def work_of(counters: np.ndarray, dimensions: int, block_size: int, is_shared: b
     if (
         is_shared
     ):  # Each counts all the pages that a filter's rows were packed from, but scans only those rows.
-        scanning = _SHARED_ROW * rows + _SHARED_BYTE * min(read, rows * dimensions / 2)
+        scanning = _SHARED_ROW * rows + _SHARED_BYTE * min(
+            read, rows * (_ROW_BYTES + _ROW_BYTES_PER_DIMENSION * dimensions)
+        )
     else:
         scanning = _ROW * rows + _BYTE * read
     measuring = totals[DISTANCES] * (_DISTANCE + _DISTANCE_PER_DIMENSION * dimensions)

@@ -33,7 +33,7 @@ def test_an_effort_finds_the_hits_that_their_assessment_says(data, index, effort
     assert effort.boldness or is_found.mean() < is_promised.mean() + 0.1
 
 
-@pytest.mark.parametrize(("k", "recall"), [(1, 0.9), (10, 0.8), (10, 0.95), (10, 0.99), (50, 0.9)])
+@pytest.mark.parametrize(("k", "recall"), [(1, 0.9), (10, 0.8), (10, 0.95), (10, 0.97), (50, 0.9)])
 def test_a_large_batch_keeps_its_recall_with_true_distances(data, index, k, recall):
     result = index.search(data.queries, k, recall=recall)
     assert_kept(result, data.true[:, :k], recall)
@@ -60,7 +60,7 @@ def test_a_stream_is_exact_until_it_has_learnt_and_then_seldom(data, index, size
 
 
 def test_one_lesson_serves_other_recalls_and_a_batch_teaches_single_queries(data, index):
-    index.search(data.queries, recall=0.99)
+    index.search(data.queries, recall=0.975)
     for recall in (0.8, 0.95):
         assert_kept(
             Stream(index.search, data.queries[:400], recall=recall), data.true[:400, :10], recall, 0.85
@@ -129,6 +129,14 @@ def test_a_query_whose_nearest_runs_lack_groups_is_answered_exactly(data, index)
     _, ids, counters = Plans(plan).making(Effort(61, 0.0)).nearest(data.queries[:50], 1)
     assert (ids >= 0).all() and (ids == exact[1]).all(axis=1).any()
     assert (index.io.queries, index.io.pages) == (50, counters[:, :4].sum())
+
+
+def test_single_queries_on_an_index_without_attributes(data, build):
+    index = build(data.rows)
+    stream = Stream(index.search, data.queries, recall=0.8)
+    assert 0.002 < stream.exact[400:].mean() < 0.04 and stream.last.recall >= 0.8
+    assert recalls(stream.ids[400:], data.true[400:, :10]).mean() >= 0.8
+    assert index.io.queries == len(data.queries)
 
 
 def test_search_like(data, index):

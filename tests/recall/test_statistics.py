@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine.recall.drift import Drift
-from engine.recall.evidence import Evidence, chosen_hits, step_of
+from engine.recall.evidence import SHARES_FOR_BOLDNESS, Evidence, chosen_hits, step_of
 
 
 def simulated(random, count, k, harder=1.0, lost=0.0, has_weights=False):
@@ -14,6 +14,12 @@ def simulated(random, count, k, harder=1.0, lost=0.0, has_weights=False):
     steps = np.clip(random.normal(12, 1.3, (count, k)), 0, 15).astype(np.int8)
     weights = np.ceil(np.exp(0.7 * difficulty[:, 0].clip(max=3) + 1)) if has_weights else np.ones(count)
     return Evidence(rows, steps, np.full(count, k), weights)
+
+
+def quickest(evidence, recall):
+    """Choosing among several efforts favours the one that the sample flatters."""
+    efforts = [evidence.least_effort(recall, 1, share) for share in SHARES_FOR_BOLDNESS]
+    return min(efforts, key=lambda effort: effort.rows * np.exp(-2 * effort.boldness))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +36,7 @@ def simulated(random, count, k, harder=1.0, lost=0.0, has_weights=False):
 )
 def test_at_least_95_samples_in_100_give_an_effort_that_keeps_the_recall(rng, recall, count, k, kind):
     everyone = simulated(rng, 200_000 // k, k, **kind)
-    efforts = [simulated(rng, count, k, **kind).least_effort(recall, 1) for _ in range(200)]
+    efforts = [quickest(simulated(rng, count, k, **kind), recall) for _ in range(200)]
     losses = np.array([everyone.mean_loss(effort.rows, step_of(effort)) for effort in efforts])
     assert (losses <= 1 - recall).mean() >= 0.95
     # Nor is it so careful that it might as well be exact.
@@ -38,14 +44,14 @@ def test_at_least_95_samples_in_100_give_an_effort_that_keeps_the_recall(rng, re
 
 
 def test_a_sample_too_small_for_a_recall_justifies_no_effort(rng):
-    assert simulated(rng, 300, 10).least_effort(0.99, 1) is None
-    assert simulated(rng, 400, 10).least_effort(0.99, 1) is not None
+    assert simulated(rng, 300, 10).least_effort(0.99, 1, 0.3) is None
+    assert simulated(rng, 400, 10).least_effort(0.99, 1, 0.3) is not None
 
 
 def queries_until_alarm(random, k, recall, most, **kind):
     """With a check for each hundred queries, or for each twelve while it is suspicious."""
     learnt, drift = simulated(random, 500, k), Drift()
-    drift.expect(learnt, learnt.least_effort(recall, 1))
+    drift.expect(learnt, quickest(learnt, recall))
     later, queries = simulated(random, most // 12, k, **kind), 0
     for at in range(len(later.rows)):
         queries += 12 if drift.is_suspicious else 100
