@@ -11,7 +11,7 @@ def python_values(column: Any) -> list[Any]:
     """An Arrow column as a list. Times that Python cannot hold, such as the year 10000, become ISO text."""
     try:
         return list(column.to_pylist())
-    except (OverflowError, ValueError):
+    except OverflowError, ValueError:
         return [_python_value(scalar) for scalar in column]
 
 
@@ -21,7 +21,7 @@ def _python_value(scalar: Any) -> Any:
     kind = scalar.type
     try:
         return scalar.as_py()
-    except (OverflowError, ValueError):
+    except OverflowError, ValueError:
         if pa.types.is_struct(kind):
             return {name: _python_value(field) for name, field in scalar.items()}
         if pa.types.is_nested(kind):

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,6 @@ from engine.search.task import (
 )
 from engine.sketch.model import FEW_DIMENSIONS
 
-Result = TypeVar("Result", bound=SearchResult | RadiusResult)
 Options = tuple[Any, ...]
 """A search's arguments, unchecked: the type of k; whether each query leaves an id out; where, `frozen`
 params, group_by and recall; and then those of `nearest_request`, from k on."""
@@ -108,7 +107,10 @@ class Querier:
         counts = [0] * len(selection.counts)
         counts[parts or slice(None)] = selection.counts[parts or slice(None)]
         segments = (part.segment if is_alone else part.segment_for_batches for part in self.snapshot.parts)
-        searched, reads = list(map(Searched, segments, selection.masks, counts)), selection.take_reads()
+        searched, reads = (
+            list(map(Searched, segments, selection.masks, counts, strict=True)),
+            selection.take_reads(),
+        )
         if group_by is not None:
             groups = self._grouper.groups(self.snapshot, group_by)
             # With fewer than k groups, no k-th hit would ever bring the reach down.
@@ -266,7 +268,9 @@ class Querier:
             else:
                 request, given = replace(request, after=(float(distances[0, -1]), int(ids[0, -1]))), 0
 
-    def with_columns(self, result: Result, places: np.ndarray | None = None) -> Result:
+    def with_columns[Result: SearchResult | RadiusResult](
+        self, result: Result, places: np.ndarray | None = None
+    ) -> Result:
         """Fetch the hits' keys and attributes, and count their pages. Places save a look-up."""
         if self.has_columns:
             ids = result.ids

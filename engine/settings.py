@@ -57,5 +57,5 @@ class Settings:
     """Whether floats that are added are rounded to `dtype`, where they would otherwise be refused."""
     metric_params: dict[str, bytes] | None = None
     """Each as little-endian float64."""
-    function: "Function | None" = field(default=None, compare=False)
+    function: Function | None = field(default=None, compare=False)
     """The handle's own, if the metric is a function. It is never stored."""

@@ -6,13 +6,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import TypeVar
 
 from engine.arguments import whole_number
 from engine.system import process
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _MOST_THREADS = 256
 
@@ -35,14 +31,14 @@ def thread_count(threads: int | None) -> int:
     return min(whole_number(threads, "threads"), _MOST_THREADS)
 
 
-def _submit(work: Callable[..., R], *arguments: object) -> Future[R]:
+def _submit[R](work: Callable[..., R], *arguments: object) -> Future[R]:
     try:
         return _pool.submit(work, *arguments)
     except RuntimeError as error:
         raise OSError(errno.EAGAIN, f"Cannot start a thread ({error}). Ask for fewer threads.") from error
 
 
-def share_out(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
+def share_out[T](work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
     """Do the work for every item, on this thread and others. The first failure stops the rest."""
     # The pool holds `take_turns` a little longer than this call, so it must not hold `work` and its files.
     remaining, failed = deque(partial(work, item) for item in items), threading.Event()
@@ -73,9 +69,9 @@ def share_out(work: Callable[[T], None], items: Iterable[T], threads: int) -> No
             raise error
 
 
-def map_ahead(
+def map_ahead[T, R](
     work: Callable[[T], R], items: Iterable[T], threads: int, stopping: threading.Event | None = None
-) -> Generator[R, None, None]:
+) -> Generator[R]:
     """Results in order, with up to `threads` items under way. Close it to wait for them.
 
     `stopping` is set before that wait, so that long work can give up.

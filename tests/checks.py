@@ -53,7 +53,7 @@ class Audit:
         return truth.distances[np.arange(len(ranks)), ranks]
 
     def bounds(self):
-        """No bound is greater than a row's distance: alone or in a batch, a radius of just that finds the row."""
+        """No bound exceeds a row's distance: alone or in a batch, a radius of just that finds the row."""
         segment = self.index.snapshot.parts[0].segment
         ranks = self.random.integers(len(self.ids), size=(len(self.queries), 60))
         ranks[:, :20] = np.arange(20) % len(self.ids)

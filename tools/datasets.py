@@ -240,7 +240,8 @@ def noise() -> np.ndarray:
 
 
 MAKERS = {
-    maker.__name__: maker for maker in (elnino, cities, fmnist, sift, glosses, questions, gpt2, phrases, mpnet, molecules)
+    maker.__name__: maker
+    for maker in (elnino, cities, fmnist, sift, glosses, questions, gpt2, phrases, mpnet, molecules)
 }
 
 
@@ -292,7 +293,7 @@ class Mixture(NamedTuple):
     factors: np.ndarray
 
     @classmethod
-    def fit(cls, rows: np.ndarray, components: int) -> "Mixture":
+    def fit(cls, rows: np.ndarray, components: int) -> Mixture:
         """By hard assignment: each k-means cluster gives its share, mean and covariance."""
         from sklearn.cluster import KMeans
 

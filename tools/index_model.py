@@ -44,7 +44,7 @@ class Model:
     rows: dict[int, Row] = field(default_factory=dict)
     next_id: int = 0
 
-    def copy(self) -> "Model":
+    def copy(self) -> Model:
         """One that later changes do not affect."""
         return Model(self.dimensions, dict(self.rows), self.next_id)
 
@@ -175,7 +175,11 @@ class Model:
         vectors, years = self._vectors(random, len(ids)), random.integers(2000, 2030, len(ids))
         keys = _labels(random, ids.tolist())
         self.rows.update(
-            zip(ids.tolist(), map(Row, map(tuple, vectors.tolist()), keys, years.tolist()), strict=True)
+            zip(
+                ids.tolist(),
+                map(Row, map(tuple, vectors.tolist()), keys, years.tolist(), strict=True),
+                strict=True,
+            )
         )
         return vectors, {"keys": keys, "attributes": {"year": years}}
 
@@ -209,7 +213,11 @@ def rows_in(chunks: Iterable[Any]) -> dict[int, Row]:
     for chunk in chunks:
         labels = chunk.keys.to_pylist(), chunk.attributes["year"].to_pylist(), _notes(chunk.attributes)
         rows.update(
-            zip(chunk.ids.tolist(), map(Row, map(tuple, chunk.vectors.tolist()), *labels), strict=True)
+            zip(
+                chunk.ids.tolist(),
+                map(Row, map(tuple, chunk.vectors.tolist()), *labels, strict=True),
+                strict=True,
+            )
         )
     return rows
 

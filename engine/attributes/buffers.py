@@ -25,7 +25,7 @@ class Storage(Enum):
     STRUCT = auto()
 
     @classmethod
-    def of(cls, kind: pa.DataType) -> "Storage":
+    def of(cls, kind: pa.DataType) -> Storage:
         """The same for an extension type as for the type under it, since a reader may know only that."""
         kind, types = _underlying(kind), pa.types
         if types.is_null(kind):

@@ -157,7 +157,7 @@ def _fit(name: str, values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     try:
         return converted(values, kind)
-    except (ValueError, pa.ArrowNotImplementedError, pa.ArrowTypeError):
+    except ValueError, pa.ArrowNotImplementedError, pa.ArrowTypeError:
         raise InvalidInputError(
             f"The attribute {name!r} is stored as {kind}, which cannot hold these {stored_type(values.type)} "
             "values exactly. Cast them first, or rebuild the index with a wider type."

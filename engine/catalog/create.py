@@ -181,7 +181,7 @@ def _changeable_commit(folder: Path) -> Commit | None:
         commit = commits.read_commit(folder)
         with reading_index(folder):
             lmdb_file.check(folder / CATALOG)
-    except (CorruptIndexError, FormatVersionError):
+    except CorruptIndexError, FormatVersionError:
         return None
     return commit
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import lmdb
@@ -20,8 +19,6 @@ from engine.catalog import lmdb_file
 from engine.catalog.folder import CATALOG, CATALOG_LOCK, keep_private
 from engine.errors import IndexBusyError
 from engine.system import files, process
-
-T = TypeVar("T")
 
 # Opening takes about as long as a commit, which nobody notices after a pause of this length.
 IDLE_SECONDS = 0.2
@@ -44,7 +41,7 @@ class Database:
         self._used_at = 0.0
 
     @staticmethod
-    def of(folder: Path) -> "Database":
+    def of(folder: Path) -> Database:
         """The one object for this directory. It lets go of files that have been replaced."""
         status = folder.stat()
         with _registry_lock:
@@ -81,7 +78,7 @@ class Database:
             self._close()
             self._inodes = []
 
-    def _transact(self, folder: Path, work: Callable[[lmdb.Environment, lmdb.Transaction], T]) -> T:
+    def _transact[T](self, folder: Path, work: Callable[[lmdb.Environment, lmdb.Transaction], T]) -> T:
         with self._lock:
             least_bytes = 0
             while True:
@@ -91,7 +88,7 @@ class Database:
                         result = work(environment, transaction)
                     self._used_at = time.monotonic()
                     return result
-                except (lmdb.MapFullError, lmdb.MapResizedError):
+                except lmdb.MapFullError, lmdb.MapResizedError:
                     least_bytes = 2 * environment.info()["map_size"]
                     self._close()
                 except BaseException as error:

@@ -13,13 +13,11 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 import lmdb.verify
 
 from engine.errors import CorruptIndexError, IndexBusyError
-
-T = TypeVar("T")
 
 _META = struct.Struct("<16xII16xI84xQ8xQ")
 _MAGIC_AND_VERSION = (0xBEEFC0DE, 1)
@@ -45,7 +43,7 @@ class _Overtaken(Exception):
     """A writer has committed, so what was read proves nothing."""
 
 
-def read(path: Path, decode: Callable[[dict[bytes, bytes]], T]) -> T:
+def read[T](path: Path, decode: Callable[[dict[bytes, bytes]], T]) -> T:
     """Decode the latest commit's entries, which come in order of key. `decode` must check their checksum."""
     for _ in range(_MOST_READS):
         with suppress(_Overtaken):
@@ -67,7 +65,7 @@ def check(path: Path) -> None:
             return _look(path, lambda *_: _check(path))
 
 
-def _look(path: Path, look: Callable[[BinaryIO, _Meta], T]) -> T:
+def _look[T](path: Path, look: Callable[[BinaryIO, _Meta], T]) -> T:
     with path.open("rb", buffering=0) as file:
         meta = _latest(file)
         try:

@@ -27,7 +27,7 @@ _FINAL_SETTINGS = (
 
 # Each session holds a lock of its own, which only a fork waits for. None begins while the gate is held.
 _gate = threading.Lock()
-_sessions: "WeakSet[threading.RLock]" = WeakSet()
+_sessions: WeakSet[threading.RLock] = WeakSet()
 
 
 def _before_fork() -> None:

@@ -20,10 +20,10 @@ class Size:
 
     factors: tuple[float, ...]
 
-    def __add__(self, other: "Size") -> "Size":
+    def __add__(self, other: Size) -> Size:
         return Size(tuple(map(sum, zip_longest(self.factors, other.factors, fillvalue=0))))
 
-    def __mul__(self, other: "Size | float") -> "Size":
+    def __mul__(self, other: Size | float) -> Size:
         if not isinstance(other, Size):
             return Size(tuple(factor * other for factor in self.factors))
         return sum((Size((0,) * n + (self * f).factors) for n, f in enumerate(other.factors)), NOTHING)

@@ -18,7 +18,7 @@ class Literal(NamedTuple):
 
     type: str
     text: str = ""
-    items: tuple["Literal", ...] = ()
+    items: tuple[Literal, ...] = ()
     """Of a LIST."""
 
 

@@ -46,7 +46,7 @@ class Clusters(NamedTuple):
     variances: Floats
     selected: NDArray[np.bool_]
 
-    def only(self, labels: Integers) -> "Clusters":
+    def only(self, labels: Integers) -> Clusters:
         return Clusters(self.means[labels], self.variances[labels], self.selected[labels])
 
     def assign(self, points: Floats) -> tuple[Integers, NDArray[np.bool_]]:
@@ -205,7 +205,7 @@ def _reassign(points: Floats, histograms: Histograms, cores: list[Integers]) -> 
         labels, outliers = clusters.assign(points)
         moved = [np.flatnonzero((labels == label) & ~outliers) for label in range(len(cores))]
         moved = [core for core in moved if len(core)]
-        if not moved or (len(moved) == len(cores) and all(map(np.array_equal, moved, cores))):
+        if not moved or (len(moved) == len(cores) and all(map(np.array_equal, moved, cores, strict=True))):
             break
         cores, clusters = moved, _describe(points, histograms, moved)
     return clusters

@@ -49,7 +49,7 @@ class Cluster:
         return dict(sorted(threads.items()))
 
     @contextmanager
-    def job(self) -> Iterator["Job"]:
+    def job(self) -> Iterator[Job]:
         """Tasks that stand or fall together: on failure, those that have not started never do."""
         job = Job(self._dask, self.client)
         try:

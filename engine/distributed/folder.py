@@ -186,7 +186,7 @@ def _new_build_name() -> str:
 def _current_build(folder: Path) -> Path | None:
     try:
         return read_manifest(folder)[0].build
-    except (CorruptIndexError, FormatVersionError):
+    except CorruptIndexError, FormatVersionError:
         return None
 
 

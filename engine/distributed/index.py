@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -53,7 +53,6 @@ from engine.threads import thread_count
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Result = TypeVar("Result", bound=SearchResult | RadiusResult)
 
 # A block of queries is one message, and the shards' hits for it meet in one worker's memory.
 _BLOCK_BYTES = 4 << 20
@@ -97,7 +96,9 @@ class _Version:
         check_rows(rows, self.info.metric)
         return rows
 
-    def result(self, kind: type[Result], distances: np.ndarray, ids: np.ndarray, answer: Answer) -> Result:
+    def result[Result: SearchResult | RadiusResult](
+        self, kind: type[Result], distances: np.ndarray, ids: np.ndarray, answer: Answer
+    ) -> Result:
         result: Any = kind(distances, ids, answer.counters, self.origin)
         result.attach_columns(answer.columns, self.info.has_keys)
         return result  # type: ignore[no-any-return]
@@ -459,7 +460,7 @@ class ShardedIndex(WholeJobs):
 
     def select(
         self, where: str | None = None, *, params: Params = None, limit: int | None = None
-    ) -> "pa.Table":
+    ) -> pa.Table:
         """The id, key and attributes of the rows that pass a condition, in order of id."""
         import pyarrow as pa
 
@@ -488,7 +489,7 @@ class ShardedIndex(WholeJobs):
         rows: np.ndarray = np.concatenate(pieces)[order]
         return rows
 
-    def attributes(self, ids: Any) -> "pa.Table":
+    def attributes(self, ids: Any) -> pa.Table:
         import pyarrow as pa
 
         pieces, order = self._look_up(self._version, "attributes", ids)

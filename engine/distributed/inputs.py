@@ -59,7 +59,7 @@ class CopiedRows:
     step: int
 
     @classmethod
-    def write(cls, chunks: Iterator[Chunk], scratch: Path) -> "CopiedRows":
+    def write(cls, chunks: Iterator[Chunk], scratch: Path) -> CopiedRows:
         import pyarrow as pa
 
         path, rows, step = attempt_path(scratch, ".arrows"), 0, 1

@@ -25,14 +25,14 @@ class Answer:
     distances: np.ndarray
     ids: np.ndarray
     counters: np.ndarray
-    columns: "pa.Table | None" = None
+    columns: pa.Table | None = None
     least_pages: int = 0
     """Under a budget: the most that any shard needs to reach a row."""
     is_refused: bool = False
     """Whether a shard has not searched at all, for lack of pages."""
 
     @classmethod
-    def of(cls, result: SearchResult | RadiusResult) -> "Answer":
+    def of(cls, result: SearchResult | RadiusResult) -> Answer:
         is_hit = result.ids >= 0
         return cls(result.distances[is_hit], result.ids[is_hit], result.io.counters, result.columns)
 
@@ -78,7 +78,7 @@ def interleave(
             done += 1
 
 
-def _best_of_groups(order: np.ndarray, counts: np.ndarray, values: "pa.ChunkedArray", k: int) -> np.ndarray:
+def _best_of_groups(order: np.ndarray, counts: np.ndarray, values: pa.ChunkedArray, k: int) -> np.ndarray:
     """Of all hits in order, the first of each query's first k groups. Sets `counts` to how many those are."""
     queries = np.repeat(np.arange(len(counts)), counts)
     groups = Numbering().of(values.combine_chunks())[order]

@@ -42,8 +42,8 @@ class Chunk:
     vectors: Array
     ids: Array | None
     row_numbers: Array
-    keys: "pa.Array | None" = None
-    attributes: "pa.Table | None" = None
+    keys: pa.Array | None = None
+    attributes: pa.Table | None = None
     gaps: dict[str, Array] | None = None
 
 

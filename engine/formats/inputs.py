@@ -33,7 +33,7 @@ class Input:
     def seekable(self) -> bool:
         return isinstance(self.pieces, list) and all(piece.seekable for piece in self.pieces)
 
-    def window(self, start: int, stop: int) -> "Input":
+    def window(self, start: int, stop: int) -> Input:
         """Some rows of a seekable input. The first piece stays, so that they are read as in the whole."""
         pieces: list[Piece] = []
         end = 0
@@ -239,7 +239,7 @@ def _as_array(data: Any, start: int = 0, width: int | None = None) -> Array:
         data, listed = array.tolist(), True
         try:
             array = np.array(data, dtype=np.float64)
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             raise _row_error(data, start, width) from None
     if listed and array.dtype == FLOAT64 and array.ndim in (1, 2):
         # Beside floats, NumPy rounds large integers without a word.
@@ -257,7 +257,7 @@ def _row_error(data: Any, start: int, width: int | None) -> InvalidInputError:
         try:
             values = np.asarray(row)
             numeric = values.dtype.kind not in "US" and values.astype(np.float64).ndim == 1
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             numeric = False
         if not numeric:
             return InvalidInputError(f"Expected a list of numbers in row {number}, but got {row!r:.60}.")

@@ -98,7 +98,7 @@ def bad_id(value: str, where: str) -> InvalidInputError:
     )
 
 
-def as_keys(given: Any, place: Place = ROW) -> "pa.Array":
+def as_keys(given: Any, place: Place = ROW) -> pa.Array:
     """One key or a flat collection of them, as Arrow strings."""
     import pyarrow as pa
 

@@ -95,7 +95,7 @@ class Table(Piece, ABC):
     """Columns with names and types. Without a header, the names are the numbers from 1."""
 
     names: list[str]
-    types: list["pa.DataType"]
+    types: list[pa.DataType]
     named = True
     row_labels: set[int]
     """Columns that are no data, such as pandas' index. They are read only on request."""
@@ -110,7 +110,7 @@ class Table(Piece, ABC):
     is_delimited = False
     """Whether the cells are text without types. `types` are then guesses from the first lines."""
 
-    def describe(self, names: list[str], types: list["pa.DataType"], schema: Any = None) -> None:
+    def describe(self, names: list[str], types: list[pa.DataType], schema: Any = None) -> None:
         """pandas' saved index is known by its name too, since its metadata is easily lost."""
         self.names, self.types = names, types
         index = ((schema and schema.pandas_metadata) or {}).get("index_columns", ())

@@ -35,7 +35,7 @@ def stored_type(requested: Any) -> np.dtype[Any]:
     """Check a `dtype=` argument."""
     try:
         dtype: np.dtype[Any] = np.dtype(requested)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         dtype = np.dtype(object)
     if not dtype.isnative:
         dtype = dtype.newbyteorder("=")

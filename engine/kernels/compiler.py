@@ -18,7 +18,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FunctionType
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, cast
 
 import numba
 from llvmlite import ir
@@ -34,15 +34,12 @@ try:
     from engine.kernels import shortcuts
 
     _lock, _takes_shortcuts = shortcuts.LOCK, True
-except (ImportError, AttributeError):
+except ImportError, AttributeError:
     _lock, _takes_shortcuts = threading.RLock(), False
 
 # A fork waits for a compilation to end. The child would inherit LLVM halfway, and a lock with no owner.
 process.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
-P = ParamSpec("P")
-R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
 
 Value = Any
 """An LLVM value."""
@@ -177,7 +174,9 @@ def _instruction(emit: Callable[..., Value], result: Callable[[tuple[Any, ...]],
     return emit
 
 
-def instruction(result: type[R]) -> Callable[[Callable[Concatenate[Emitter, P], Value]], Callable[P, R]]:
+def instruction[R, **P](
+    result: type[R],
+) -> Callable[[Callable[Concatenate[Emitter, P], Value]], Callable[P, R]]:
     """Define an instruction that gives a `result`. Compiled code calls it without the emitter."""
 
     def define(emit: Callable[Concatenate[Emitter, P], Value]) -> Callable[P, R]:
@@ -188,19 +187,19 @@ def instruction(result: type[R]) -> Callable[[Callable[Concatenate[Emitter, P], 
     return define
 
 
-def effect(emit: Callable[Concatenate[Emitter, P], None]) -> Callable[P, None]:
+def effect[**P](emit: Callable[Concatenate[Emitter, P], None]) -> Callable[P, None]:
     """Define an instruction that gives nothing."""
     defined: Callable[P, None] = _instruction(emit, lambda _: types.none)
     return defined
 
 
-def same_type(emit: Callable[Concatenate[Emitter, R, P], Value]) -> Callable[Concatenate[R, P], R]:
+def same_type[R, **P](emit: Callable[Concatenate[Emitter, R, P], Value]) -> Callable[Concatenate[R, P], R]:
     """Define an instruction whose result has the type of its first argument."""
     defined: Callable[Concatenate[R, P], R] = _instruction(emit, lambda arguments: arguments[0])
     return defined
 
 
-def _define_kernel(function: F, is_inline: bool) -> F:
+def _define_kernel[F: Callable[..., Any]](function: F, is_inline: bool) -> F:
     @functools.cache
     def compiled(arguments: tuple[Any, ...], takes_shortcuts: bool) -> tuple[Any, Callable[..., Value]]:
         result = numba_type(function.__annotations__["return"])
@@ -223,17 +222,17 @@ def _define_kernel(function: F, is_inline: bool) -> F:
     return function
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """Define a function that only compiled code calls."""
     return _define_kernel(function, is_inline=False)
 
 
-def inline(function: F) -> F:
+def inline[F: Callable[..., Any]](function: F) -> F:
     """Define a kernel that becomes part of each caller."""
     return _define_kernel(function, is_inline=True)
 
 
-def switch(cases: Sequence[Callable[P, R]]) -> Callable[Concatenate[int, P], R]:
+def switch[**P, R](cases: Sequence[Callable[P, R]]) -> Callable[Concatenate[int, P], R]:
     """Define an instruction that calls one of these kernels, given its number and then its arguments."""
     result = numba_type(cases[0].__annotations__["return"]) or types.none
 
@@ -314,7 +313,7 @@ def _machine_code(function: Callable[..., Any]) -> Any:
         return _without_shortcuts(*job)
     try:
         return _with_shortcuts(*job)
-    except (MemoryError, numba.TypingError):
+    except MemoryError, numba.TypingError:
         raise
     except Exception as error:
         _takes_shortcuts = False

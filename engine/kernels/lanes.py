@@ -5,7 +5,7 @@ step as IEEE 754 says; only `multiply_add` may fuse, and distances never use it.
 """
 
 import operator
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from llvmlite import ir
 from numba import types
@@ -61,8 +61,6 @@ class Lanes(_Vector):
 class WideLanes(_Vector):
     numba_type = _LanesType("float64x16")
 
-
-V = TypeVar("V", Lanes, WideLanes)
 
 register_model(_LanesType)(
     lambda manager, kind: models.PrimitiveModel(
@@ -190,54 +188,54 @@ def store(emit: Emitter, span: Span[Any], index: int, lanes: Lanes | WideLanes) 
 
 
 @same_type
-def multiply_add(emit: Emitter, a: V, b: V, c: V) -> Value:
+def multiply_add[V: (Lanes, WideLanes)](emit: Emitter, a: V, b: V, c: V) -> Value:
     return _math(emit, "fmuladd", a, b, c)
 
 
 @same_type
-def maximum(emit: Emitter, a: V, b: V) -> Value:
+def maximum[V: (Lanes, WideLanes)](emit: Emitter, a: V, b: V) -> Value:
     return _extreme(emit, ">", a, b)
 
 
 @same_type
-def minimum(emit: Emitter, a: V, b: V) -> Value:
+def minimum[V: (Lanes, WideLanes)](emit: Emitter, a: V, b: V) -> Value:
     return _extreme(emit, "<", a, b)
 
 
 @same_type
-def absolute(emit: Emitter, lanes: V) -> Value:
+def absolute[V: (Lanes, WideLanes)](emit: Emitter, lanes: V) -> Value:
     return _math(emit, "fabs", lanes)
 
 
 @same_type
-def square_root(emit: Emitter, lanes: V) -> Value:
+def square_root[V: (Lanes, WideLanes)](emit: Emitter, lanes: V) -> Value:
     return _math(emit, "sqrt", lanes)
 
 
 @same_type
-def rounded(emit: Emitter, lanes: V) -> Value:
+def rounded[V: (Lanes, WideLanes)](emit: Emitter, lanes: V) -> Value:
     return _math(emit, "rint", lanes)
 
 
 @same_type
-def only(emit: Emitter, lanes: V, bits: int, otherwise: V) -> Value:
+def only[V: (Lanes, WideLanes)](emit: Emitter, lanes: V, bits: int, otherwise: V) -> Value:
     """`lanes` where a bit is set, and `otherwise` elsewhere."""
     return emit.select(_flags_of(emit, bits), lanes, otherwise)
 
 
 @instruction(int)
-def at_most(emit: Emitter, a: V, b: V) -> Value:
+def at_most[V: (Lanes, WideLanes)](emit: Emitter, a: V, b: V) -> Value:
     """A bit per lane, set where a <= b. A NaN sets none."""
     return bits_of(emit, emit.fcmp_ordered("<=", a, b))
 
 
 @instruction(float)
-def total(emit: Emitter, lanes: V) -> Value:
+def total[V: (Lanes, WideLanes)](emit: Emitter, lanes: V) -> Value:
     return _as_double(emit, _fold(emit, lanes, emit.fadd))
 
 
 @instruction(float)
-def greatest(emit: Emitter, lanes: V) -> Value:
+def greatest[V: (Lanes, WideLanes)](emit: Emitter, lanes: V) -> Value:
     return _as_double(emit, _fold(emit, lanes, lambda a, b: _extreme(emit, ">", a, b)))
 
 

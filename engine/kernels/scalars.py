@@ -1,12 +1,8 @@
 """Single instructions on numbers. Numba's own `min`, `//` and so on add branches and compile slowly."""
 
-from typing import TypeVar
-
 from llvmlite import ir
 
 from engine.kernels.compiler import F32, F64, I32, I64, Emitter, Value, inline, instruction, same_type
-
-N = TypeVar("N", int, float)
 
 
 def _pick(emit: Emitter, comparison: str, a: Value, b: Value) -> Value:
@@ -15,12 +11,12 @@ def _pick(emit: Emitter, comparison: str, a: Value, b: Value) -> Value:
 
 
 @same_type
-def lesser(emit: Emitter, a: N, b: N) -> Value:
+def lesser[N: (int, float)](emit: Emitter, a: N, b: N) -> Value:
     return _pick(emit, "<", a, b)
 
 
 @same_type
-def greater(emit: Emitter, a: N, b: N) -> Value:
+def greater[N: (int, float)](emit: Emitter, a: N, b: N) -> Value:
     return _pick(emit, ">", a, b)
 
 

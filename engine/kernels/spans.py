@@ -6,7 +6,7 @@ and floats as float64. With NUMBA_BOUNDSCHECK=1 every access is checked and rais
 
 import ctypes
 import operator
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from llvmlite import ir
@@ -26,9 +26,6 @@ from engine.kernels.compiler import (
     instruction,
     same_type,
 )
-
-T = TypeVar("T")
-S = TypeVar("S", bound="Span[Any]")
 
 ADDRESS = I8.as_pointer()
 SPAN = ir.LiteralStructType([ADDRESS, I64])
@@ -50,7 +47,7 @@ class SpanType(types.Type):  # type: ignore[misc]
         return types.float64 if self.element.startswith("float") else types.int64
 
 
-class Span(ctypes.Structure, Generic[T]):
+class Span[T](ctypes.Structure):
     """Python's view of a span, as a field of a struct."""
 
     _fields_ = (("address", ctypes.c_void_p), ("length", ctypes.c_int64))
@@ -63,7 +60,7 @@ class Span(ctypes.Structure, Generic[T]):
         def __len__(self) -> int: ...
 
     @classmethod
-    def over(cls: type[S], array: np.ndarray) -> S:
+    def over(cls, array: np.ndarray) -> Self:
         """The memory of a contiguous array, which the caller keeps alive."""
         if not array.flags.c_contiguous:
             raise ValueError("a span needs a contiguous array")
@@ -169,7 +166,7 @@ define_operator(
 
 
 @same_type
-def subspan(emit: Emitter, span: S, start: int, count: int) -> Value:
+def subspan[S: "Span[Any]"](emit: Emitter, span: S, start: int, count: int) -> Value:
     """`count` elements from `start`."""
     return make_span(emit, address_of(emit, emit.types[0], span, start, count), count)
 

@@ -314,7 +314,7 @@ class Opening:
             paged.view.assign(mapped_in_bulk=np.frombuffer(in_bulk, np.uint8))
         return paged
 
-    def __enter__(self) -> "Opening":
+    def __enter__(self) -> Opening:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TypeVar
 
 import numpy as np
 
 from engine.search.watch import StoppedError
 from engine.threads import share_out
 
-T = TypeVar("T")
 
-
-def share_out_or_stop(work: Callable[[T], None], items: Iterable[T], threads: int, stop: np.ndarray) -> None:
+def share_out_or_stop[T](
+    work: Callable[[T], None], items: Iterable[T], threads: int, stop: np.ndarray
+) -> None:
     """`stop` is the word that the searches watch, if they are on several threads."""
 
     def work_or_stop(item: T) -> None:

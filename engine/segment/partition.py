@@ -30,7 +30,7 @@ class Branch:
     """A node above the shares. Each slot leads to a further branch, a share, or nothing."""
 
     node: Spool
-    children: list["Branch | Spool | None"]
+    children: list[Branch | Spool | None]
     has_clusters: bool
     """Whether it tells top-level clusters apart, rather than dividing one."""
     labels: list[range]
@@ -63,7 +63,7 @@ class _Split:
     """Of each slot. More labels than slots share slots, and are told apart one level down."""
     centres: np.ndarray
     has_clusters: bool = False
-    further: dict[int, "_Split"] = field(default_factory=dict)
+    further: dict[int, _Split] = field(default_factory=dict)
 
     @property
     def outlets(self) -> int:

@@ -41,7 +41,7 @@ class Spool:
         return self._file is not None
 
     @contextmanager
-    def siblings(self, count: int) -> Iterator[list["Spool"]]:
+    def siblings(self, count: int) -> Iterator[list[Spool]]:
         """Empty spools for these records to be dealt to, kept where they are, and closed afterwards."""
         memory = 0 if self.is_on_disk else self._memory
         with ExitStack() as stack:

@@ -137,9 +137,10 @@ class _Simulation:
     def after_residuals(self, end: int) -> np.ndarray:
         """The shares once every axis is coded, and those up to `end` twice."""
         once = self._coded[max(self._coded)] - (1 - self._error**2) * self._coded[end]
-        return np.minimum(
+        shares: np.ndarray = np.minimum(
             self._surviving(self._probe_heads, np.maximum(once, 0)), self.shares[max(self.shares)]
         )
+        return shares
 
 
 def _unevenness(points: np.ndarray) -> float:

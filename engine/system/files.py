@@ -14,11 +14,9 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
-
-T = TypeVar("T")
 
 # On Windows a file cannot be replaced while it is open, nor opened while it is being removed.
 _PATIENCE_SECONDS, _RETRY_SECONDS = 1.0 if sys.platform == "win32" else 0.0, 0.005
@@ -118,7 +116,7 @@ def reserve(path: Path, size: int) -> None:
         os.close(descriptor)
 
 
-def patiently(call: Callable[..., T], *arguments: Any) -> T:
+def patiently[T](call: Callable[..., T], *arguments: Any) -> T:
     """Make a call that Windows refuses during another process's brief use of the file."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
@@ -139,7 +137,7 @@ def is_file(path: Path) -> bool:
     """Unlike `os.path.isfile`, this raises if it cannot tell, as for lack of permission."""
     try:
         return stat.S_ISREG(os.stat(path).st_mode)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return False
 
 

@@ -58,7 +58,7 @@ else:
         os.close(descriptor)
 
 
-_held: set["WriterLock"] = set()
+_held: set[WriterLock] = set()
 
 
 class WriterLock:

@@ -73,7 +73,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
     """
     try:
         lines = os.fsdecode((_PROCESS / "cgroup").read_bytes()).splitlines()
-    except (FileNotFoundError, PermissionError):
+    except FileNotFoundError, PermissionError:
         return
     for line in lines:
         _, controllers, name = line.split(":", 2)
@@ -87,5 +87,5 @@ def _numbers(path: Path) -> list[int]:
     """The limits in a control group's file. "max" and -1 stand for none, and are left out."""
     try:
         return [int(word) for word in path.read_bytes().split() if word.isdigit()]
-    except (FileNotFoundError, PermissionError):
+    except FileNotFoundError, PermissionError:
         return []

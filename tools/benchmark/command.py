@@ -58,7 +58,9 @@ def main(words: Sequence[str] | None = None) -> int:
             # Beside the cache, because the system's temporary folder may be memory rather than a disk.
             with tempfile.TemporaryDirectory(prefix="scratch-", dir=cache) as scratch:
                 only, threads = tuple(arguments.only), tuple(sorted(arguments.threads))
-                run = Run(cache, Path(scratch), results, arguments.quick, only, threads, tuple(arguments.without))
+                run = Run(
+                    cache, Path(scratch), results, arguments.quick, only, threads, tuple(arguments.without)
+                )
                 _measure(run, sections)
                 run.forget()
     finally:

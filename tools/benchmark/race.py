@@ -3,14 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tools.benchmark.results import NO_TARGET, Row, Target, duration
-
-T = TypeVar("T")
 
 WHOLE_BATCH = 1 << 62
 PROBE_SECONDS, TURN_SECONDS, RACE_SECONDS = 0.012, 0.1, 0.4
@@ -54,7 +52,7 @@ class Outcome(NamedTuple):
         )
 
 
-def timed(job: Callable[[], T]) -> tuple[float, T]:
+def timed[T](job: Callable[[], T]) -> tuple[float, T]:
     start = time.perf_counter()
     result = job()
     return time.perf_counter() - start, result

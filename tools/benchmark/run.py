@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 from unittest import mock
 
 import numpy as np
@@ -22,8 +22,6 @@ from tools import datasets
 from tools.benchmark.race import Contender, timed
 from tools.benchmark.results import Results, Row
 from tools.benchmark.workload import Workload
-
-T = TypeVar("T")
 
 REAL_DATA = ("elnino", "cities", "fmnist", "sift", "glosses")
 BATCHES = {"batch": None, "single": 1}
@@ -69,7 +67,7 @@ class Run:
             traceback.print_exc()
             self.add(Row(name, traceback.format_exception_only(error)[0].splitlines()[0][:160], "", None))
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._made:
             self._made[key] = make()
         return cast(T, self._made[key])
@@ -117,7 +115,7 @@ class Run:
     def index(self, work: Workload, **options: Any) -> Index:
         return self.built(work, **options)[1]
 
-    def for_child(self) -> "Run":
+    def for_child(self) -> Run:
         """A copy to send to another process, without what this one has made."""
         return replace(self)
 
@@ -142,7 +140,7 @@ def on_threads(threads: int) -> str:
     return "1 thread" if threads == 1 else f"{threads} threads"
 
 
-def in_new_process(job: Callable[[], T], **environment: str) -> T:
+def in_new_process[T](job: Callable[[], T], **environment: str) -> T:
     spawn = multiprocessing.get_context("spawn")
     with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(1, spawn) as pool:
         return pool.submit(job).result()

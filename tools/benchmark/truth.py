@@ -3,14 +3,12 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from numba import njit
 
 from tools.datasets import on_sphere, unit_length
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 EARTH_RADIUS = 6371.0088
 MINKOWSKI_P, PERIOD = 3, 100.0
@@ -20,7 +18,7 @@ _SUMS |= {"minkowski": CUBES, "periodic": WRAPPED, "canberra": SHARES, "jaccard"
 _CHUNK_VALUES, _CACHED_VALUES = 1 << 22, 1 << 15
 
 
-def compiled(function: F) -> F:
+def compiled[F: Callable[..., Any]](function: F) -> F:
     return cast(F, njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"})(function))
 
 
@@ -153,7 +151,7 @@ class BruteForce:
         self._least = np.full((len(queries), k), np.inf)
         self.counts = np.zeros(len(queries), np.int64)
 
-    def add(self, rows: np.ndarray) -> "BruteForce":
+    def add(self, rows: np.ndarray) -> BruteForce:
         threads = os.cpu_count() or 1
         parts = [np.array_split(each, threads) for each in (self._queries, self._least, self.counts)]
         step = _CHUNK_VALUES // self._queries.shape[1]

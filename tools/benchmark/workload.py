@@ -67,10 +67,10 @@ class Workload:
     def space(self) -> Space:
         return Space(self.metric, self.rows)
 
-    def where(self, mask: np.ndarray) -> "Workload":
+    def where(self, mask: np.ndarray) -> Workload:
         return replace(self, rows=self.rows[mask], ids=np.flatnonzero(mask))
 
-    def sample(self, rows: int) -> "Workload":
+    def sample(self, rows: int) -> Workload:
         return replace(self, rows=self.rows[np.random.default_rng(1).permutation(len(self.rows))[:rows]])
 
     def _truth_file(self, question: str) -> Path:

@@ -1,16 +1,14 @@
 """What the baselines' compiled loops share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile with Numba, keeping the function's type for mypy."""
     # Sums may be reordered, so that they vectorize; infinities keep their meaning.
     options = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "forceinline": True}

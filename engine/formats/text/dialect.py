@@ -56,7 +56,7 @@ class Sniffed(TextTable):
         self.named = above is not None
         columns = list(zip(padding, *(row.cells + padding for row in body), strict=False))
         numbers = [str(number + 1) for number in range(len(names))]
-        self.describe(names if above else numbers, list(map(_type, columns, names)))
+        self.describe(names if above else numbers, list(map(_type, columns, names, strict=True)))
         self.decimal = decimal or _decimal(columns, sample.separator)
         if self.decimal == "," and not decimal:
             self.note("read commas in numbers as decimal marks")

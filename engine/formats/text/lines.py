@@ -51,17 +51,17 @@ class Records:
     def texts(self) -> list[str]:
         return [self.data[a:b].decode().rstrip("\r\n") for a, b in pairwise(self.offsets.tolist())]
 
-    def rewritten(self, texts: list[str]) -> "Records":
+    def rewritten(self, texts: list[str]) -> Records:
         encoded = [f"{text}\n".encode() for text in texts]
         return Records(b"".join(encoded), np.cumsum([0, *map(len, encoded)]), self.lines)
 
-    def cut(self, start: int, stop: int) -> "Records":
+    def cut(self, start: int, stop: int) -> Records:
         if (start, stop) == (0, len(self.lines)):
             return self
         offsets = self.offsets[start : stop + 1]
         return Records(self.data[offsets[0] : offsets[-1]], offsets - offsets[0], self.lines[start:stop])
 
-    def only(self, kept: np.ndarray) -> "Records":
+    def only(self, kept: np.ndarray) -> Records:
         if kept.all():
             return self
         sizes = np.diff(self.offsets)

@@ -59,7 +59,9 @@ CASES = {
     "glosses, inner product, one row 100 times as long": Case(
         "glosses", _with_one(lambda row: 100 * row, slice(None)), "inner_product"
     ),
-    "glosses, lognormal lengths": Case("glosses", lambda rows, random: rows * random.lognormal(size=(len(rows), 1))),
+    "glosses, lognormal lengths": Case(
+        "glosses", lambda rows, random: rows * random.lognormal(size=(len(rows), 1))
+    ),
     "glosses, k = 1,000": Case("glosses", k=1000),
 }
 
@@ -80,13 +82,19 @@ def _counting(run: Run, share: float) -> None:
     lengths = np.einsum("ij,ij->i", work.rows, work.rows)
 
     def squares(queries: np.ndarray) -> np.ndarray:
-        return np.asarray(queries @ (-2 * work.rows.T) + lengths + np.square(queries).sum(axis=1, keepdims=True))
+        return np.asarray(
+            queries @ (-2 * work.rows.T) + lengths + np.square(queries).sum(axis=1, keepdims=True)
+        )
 
     radius = float(np.sqrt(np.quantile(squares(work.queries[:20]), share))) * (1.5 if share == 1 else 1)
     count = partial(run.index(work).count_radius, radius=radius, threads=1)
     ours = Contender("nearpage", count, partial(work.check_counts, radius=radius))
     scan = Contender("NumPy", lambda queries: (squares(queries) <= radius**2).sum(axis=1), fair_batch=QUERIES)
-    run.add(race([ours], [scan], work.queries, 1).row(f"glosses, counting {share:.0%} of the rows", WITHIN_A_QUARTER))
+    run.add(
+        race([ours], [scan], work.queries, 1).row(
+            f"glosses, counting {share:.0%} of the rows", WITHIN_A_QUARTER
+        )
+    )
 
 
 def awkward_rows(run: Run) -> None:

@@ -107,10 +107,25 @@ def a_million_embeddings(run: Run) -> None:
         index, check = run.index(work), partial(work.check_within, radius=TIGHT_RADIUS)
         with run.case(case := f"{name}, radius {TIGHT_RADIUS}"):
             ours = Contender("nearpage", partial(index.search_radius, radius=TIGHT_RADIUS, threads=1), check)
-            run.add(race([ours], peers.within(run, work, 1, TIGHT_RADIUS), work.queries, 1).row(case, Target(50, 100)))
-            read = float(np.mean([index.search_radius(query, TIGHT_RADIUS).io.bytes for query in work.queries[:50]]))
+            run.add(
+                race([ours], peers.within(run, work, 1, TIGHT_RADIUS), work.queries, 1).row(
+                    case, Target(50, 100)
+                )
+            )
+            read = float(
+                np.mean([index.search_radius(query, TIGHT_RADIUS).io.bytes for query in work.queries[:50]])
+            )
             beside = f"rows {amount(work.rows.nbytes)}"
-            run.add(Row(f"{case}: bytes", amount(read), beside, 100 * read / work.rows.nbytes, Target(2, 1, True), "%"))
+            run.add(
+                Row(
+                    f"{case}: bytes",
+                    amount(read),
+                    beside,
+                    100 * read / work.rows.nbytes,
+                    Target(2, 1, True),
+                    "%",
+                )
+            )
         with run.case(case := f"{name}, one query on two threads over one"):
             one, two = (searcher(index, work, count, name=on_threads(count)) for count in (1, 2))
             run.add(race([two], [one], work.queries, 2, 1).row(case, Target(1.4, 1.8)))
