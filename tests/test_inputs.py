@@ -88,12 +88,12 @@ def test_a_join_matches_coordinates_by_name(build):
 def test_hdf5_states_its_metric(tmp_path, build):
     h5py = pytest.importorskip("h5py")
     path = tmp_path / "a.hdf5"
-    for word, metric in (("angular", "cosine"), (np.bytes_("euclidean"), "euclidean"), ("jaccard", None)):
+    for word, metric in (("angular", "cosine"), (np.bytes_("euclidean"), "euclidean"), ("edit", None)):
         with h5py.File(path, "w") as file:
             file["train"], file.attrs["distance"] = ROWS, word
         if metric:
             assert build(path).info.metric == metric
-    with pytest.raises(InvalidInputError, match=r"'jaccard'.*metric="):
+    with pytest.raises(InvalidInputError, match=r"'edit'.*metric="):
         build(path)
     assert build(path, metric="manhattan").info.metric == "manhattan"
 

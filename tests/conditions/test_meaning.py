@@ -296,7 +296,7 @@ def test_parameters_are_values(rows, where, value, expected):
         ("i = $v", {"v": 1, "V": 2}, "only in case"),
         ("i = $v", {"v": "one"}, "'one'"),
         ("i = $v", {"v": True}, "BOOLEAN"),
-        ("i = $v", {"v": [1]}, "LIST"),
+        ("i = $v", {"v": [1]}, "a list is compared with one value"),
         ("s = $v", {"v": 5}, "text is compared"),
         ("s = $v", {"v": "\ud800"}, "surrogate"),
         ("i in $v", {"v": 1}, "must be a list"),

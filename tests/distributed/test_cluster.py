@@ -512,7 +512,7 @@ def test_a_join_task_with_too_many_pairs_leaves_the_rest_to_another(pair, monkey
     shard, found = read_manifest(pair[0].path)[0], []
     task = jobs._Join((shard, None, None), range(1 << 62), (shard, None, None), True, "")
     while task:
-        (left, right, distances), task, _ = jobs._some_pairs(task, 1.0, 1)
+        (left, right, distances), task, _ = jobs._some_pairs(task, 1.0, threads=1, recall=1.0)
         found.append((np.minimum(left, right), np.maximum(left, right), distances))
     shards.release(shard.build)
     assert len(found) > 1 and pairs_in(found) == pairs_in(engine.open(shard.path).join(1))

@@ -36,7 +36,9 @@ def test_only_the_compiler_calls_numbas_decorators():
     """Anything else would have a cache of its own, and escape `warmup`."""
     jit = re.compile(r"\b(n?jit|cfunc|guvectorize)\b")
     users = [path.name for path in (ROOT / "engine").rglob("*.py") if jit.search(path.read_text("utf-8"))]
-    assert users == ["compiler.py"]
+    assert sorted(users) == ["compiler.py", "compiling.py"]
+    # The second compiles a user's own function, which is never cached.
+    assert "cache" not in (ROOT / "engine/metrics/compiling.py").read_text("utf-8")
 
 
 def test_the_installed_numba_has_them():
