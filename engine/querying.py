@@ -234,7 +234,9 @@ class Querier:
         if not self.has_columns:
             if key and is_alone and plan.segments and left_out is NOTHING:
                 aim = plan.aims[False] if isinstance(plan, StatedPlan) else None
-                direct = plan.plans.making(aim and aim.effort) if isinstance(plan, StatedPlan) else plan
+                direct = (
+                    plan.plans.making(aim.effort if aim else None) if isinstance(plan, StatedPlan) else plan
+                )
                 if (aim or direct.request.effort is None) and direct.stripes is None:
                     self._direct[options] = direct, ids.shape, aim
             return SearchResult(distances, ids, counters, self.origin)
