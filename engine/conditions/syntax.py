@@ -17,6 +17,7 @@ MAX_CONDITION_LENGTH = 1 << 20
 # A tree takes hundreds of times the memory of its text.
 _LONGEST_KEPT = 1 << 12
 _CASE_WORD = re.compile(rb"(case|when|end)\b", re.IGNORECASE)
+_IN = re.compile(rb"\$|(not\s+)?in\b", re.IGNORECASE)
 _SELECT = "select "
 _NUMBER = re.compile(rb"[\d.][\d_.]*(e[-+]?[\d_]+)?", re.IGNORECASE)
 
@@ -100,6 +101,15 @@ def arguments(node: Node) -> list[Node]:
     ):
         return given
     return [{"class": "COLUMN_REF", "column_names": path, "alias": ""}, *given]
+
+
+def is_in_parameter(node: Node, source: bytes) -> bool:
+    """Whether a function was written `x IN $name`. Only its place tells that from `contains($name, x)`."""
+    if node["function_name"] != "contains" or [each["class"] for each in arguments(node)[:1]] != [
+        "PARAMETER"
+    ]:
+        return False
+    return bool(_IN.match(source, min(node["query_location"] - len(_SELECT), len(source))))
 
 
 def cast_type(node: Node) -> str:

@@ -106,6 +106,11 @@ class Translator:
                 term = self._call("json_extract", [node["lhs"], node["expr"]])
             case "FUNCTION":
                 term = self._call(node["function_name"].lower(), syntax.arguments(node))
+                if syntax.is_in_parameter(node, self._source):
+                    # DuckDB would look for a substring, so that "Ann" were in "Anna".
+                    given = self._parameters[syntax.arguments(node)[0]["identifier"].lower()]
+                    if given.type == "VARCHAR":
+                        raise ConditionError("the parameter after IN must be a list")
             case "OPERATOR" if kind in _CALLS:
                 term = self._call(_CALLS[kind], node["children"])
             case "OPERATOR" if node["children"]:

@@ -300,6 +300,8 @@ def test_parameters_are_values(rows, where, value, expected):
         ("s = $v", {"v": 5}, "text is compared"),
         ("s = $v", {"v": "\ud800"}, "surrogate"),
         ("i in $v", {"v": 1}, "must be a list"),
+        ("s in $v", {"v": "abc"}, "must be a list"),
+        ("s <> 'é' and s NOT IN $V", {"v": "abc"}, "must be a list"),
         ("i in $v", {"v": [[1]]}, "flat list"),
         ("i = $v", {"v": object()}, "of type object"),
     ],
@@ -307,3 +309,10 @@ def test_parameters_are_values(rows, where, value, expected):
 def test_wrong_parameters_are_named(rows, where, params, cause):
     with pytest.raises(InvalidInputError, match=cause):
         rows(COLUMNS, where, **params)
+
+
+def test_text_is_still_found_within_text(rows):
+    columns = {"s": ["Ann", "Anna", "Bo"]}
+    assert rows(columns, "contains($v, s)", v="Anna") == [0, 1]
+    assert rows(columns, "$v in s", v="nna") == [1]
+    assert rows(columns, "s in $v", v=["Anna"]) == [1]
