@@ -23,6 +23,10 @@ _COPIES, _MOST_CHUNK_BYTES, _BYTES_PER_ROW = 8, 256 << 20, 32
 def update(draft: Draft, ids: Any, keys: Any, where: str | None, params: Any, attributes: Any) -> int:
     """Change the attributes of the rows named by one of ids, keys and a condition. Returns their number."""
     snapshot, (for_each, common) = draft.snapshot, _given(attributes)
+    if for_each.columns and any(isinstance(named, set | frozenset) for named in (ids, keys)):
+        raise InvalidInputError(
+            "Cannot give each row its own value: a set has no order. Name the rows in a list."
+        )
     if where is not None:
         places = _selected(snapshot, snapshot.select(where, None, params))
     elif len(places := snapshot.locate(ids, keys)) > 1:

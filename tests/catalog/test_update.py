@@ -89,6 +89,11 @@ def test_forms_of_values(line, attributes, expected):
     assert line.attributes([8, 2])["a"].to_pylist() == expected
 
 
+def test_a_set_of_rows_takes_one_value_for_all(line):
+    assert line.update(keys={"k1", "k2"}, attributes={"year": 7}) == 2
+    assert passing(line, "year = 7") == [1, 2]
+
+
 def test_a_dict_that_lacks_a_name_keeps_that_value(index):
     index.update([1, 2, 100], attributes=[{"year": None}, {"stars": 3}, {}])
     assert index.attributes([1, 2, 100]).to_pydict() == {"year": [None, 2002, 2100], "stars": [None, 3, None]}
@@ -102,6 +107,8 @@ def test_a_dict_that_lacks_a_name_keeps_that_value(index):
         ({"keys": ["k1", "k4"]}, "No row has the key 'k4'"),
         ({"ids": [1, 1]}, "id 1 is given more than once"),
         ({"keys": ["k100", "k100"]}, "key 'k100' is given more than once"),
+        ({"ids": {8, 1}}, "a set has no order"),
+        ({"keys": {"k1", "k2"}}, "a set has no order"),
         ({"ids": [1, 2, 3]}, "3 rows to update, but attributes for 2"),
         ({"where": "id < 3", "attributes": {"year": [1]}}, "3 rows to update, but attributes for 1"),
         ({"ids": [1, 2], "attributes": [{}]}, "names no attribute"),
