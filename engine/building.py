@@ -11,7 +11,7 @@ from engine.arguments import one_of, parse_memory, parse_size, seconds, switch, 
 from engine.catalog import create_index
 from engine.catalog.clusters import are_labels, labelled
 from engine.catalog.folder import is_index
-from engine.catalog.intake import open_rows
+from engine.catalog.intake import AWAITED_LAYOUT, open_rows
 from engine.errors import InvalidInputError
 from engine.formats import Source
 from engine.formats.values import stored_type
@@ -142,6 +142,7 @@ def create(
     settings = settings_for(
         source, metric or "euclidean", metric_params, scales, tree, clustering, block_size, sketches, seed
     )
+    source.layout = AWAITED_LAYOUT
     settings = replace(settings, rounds=dtype is not None and stored.kind == "f")
     exist_ok, size = switch(exist_ok, "exist_ok"), None if cache is None else parse_size(cache, "cache")
     if not is_index(path):

@@ -53,6 +53,20 @@ def test_an_index_made_with_a_type_rounds_and_others_refuse(tmp_path):
             index.add([[0.1, 0.2]])
 
 
+def test_a_created_index_remembers_the_columns_of_its_first_table(tmp_path):
+    with engine.create(tmp_path / "places.idx", 2) as index:
+        index.add([[0, 0]], keys=["origin"])
+        with suppress(ZeroDivisionError), index.transaction():
+            index.add({"x": [1.0], "y": [2.0]}, keys=["undone"])
+            raise ZeroDivisionError
+        index.add({"name": ["a"], "lat": [45.0], "lon": [6.0]}, keys="name")
+        index.add({"lon": [7.0], "name": ["b"], "lat": [46.0]})
+        index.add([[6, 45]], keys=["mirrored"])
+    with engine.open(tmp_path / "places.idx") as index:
+        assert index.get(index.ids_of(["b"])).tolist() == [[46, 7]]
+        assert index.search({"lon": [6.0], "lat": [45.0]}, k=1).keys.tolist() == [["a"]]
+
+
 def test_exist_ok_opens_only_what_agrees(tmp_path):
     path, settings = tmp_path / "x.idx", {"dimensions": 2, "dtype": "float16", "metric": "seuclidean"}
     with engine.create(path, block_size=512, **settings) as index:

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 
 ID_LIMIT = 1 << 63
 
+AWAITED_LAYOUT = {"is_awaited": True}
+"""That of an index from `create`, until a table with a header is added."""
+_OF_COLUMNS = ("columns", "positions", "width", "labels", "dimensions")
+
 
 def open_rows(vectors: Any, memory: int, **options: Any) -> Source:
     """An input that is to become one segment within `memory`. `options` are those of `open_source`."""
@@ -93,7 +97,7 @@ class Intake:
         """Of the rows so far, unless building."""
         chunks = source.chunks()
         first = next(chunks)
-        self.definition = self._definition_for(first)
+        self.definition = _with_columns_of(source, self._definition_for(first))
         self._chunks = chain([first], chunks)
         self._first_schema = None if first.attributes is None else first.attributes.schema
 
@@ -195,6 +199,13 @@ class Intake:
         if existing is not None and (chunk.gaps or given < len(schema)) and self._snapshot.definition.schema:
             old = conform(self._snapshot.columns(existing), schema, count)
         return assemble(schema, count, keys, chunk.attributes, old, chunk.gaps)
+
+
+def _with_columns_of(source: Source, definition: Definition) -> Definition:
+    """An index that had no build's table remembers the columns of the first that names its own."""
+    if definition.layout != AWAITED_LAYOUT or not (layout := source.layout) or not layout.get("columns"):
+        return definition
+    return replace(definition, layout={name: layout[name] for name in _OF_COLUMNS})
 
 
 def widened(snapshot: Snapshot, given: pa.Schema | None, wants_keys: bool = False) -> Definition:
