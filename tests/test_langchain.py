@@ -119,6 +119,15 @@ def test_stores_on_one_path_see_each_others_changes(tmp_path):
         NearpageVectorStore(first.path, EMBEDDING, metric="euclidean")
 
 
+def test_ids_and_metadata_may_be_arrays(tmp_path):
+    store = NearpageVectorStore(tmp_path / "notes.idx", DeterministicFakeEmbedding(size=4))
+    assert store.add_texts(["a", "b"], np.array([{"n": 1}, {}]), ids=np.array(["x", "y"])) == ["x", "y"]
+    assert [each.metadata for each in store.get_by_ids(["x", "y"])] == [{"n": 1}, {}]
+    with pytest.raises(InvalidInputError, match="ids must be a list"):
+        store.add_texts(["a", "b"], ids="xy")
+    store.close()
+
+
 def test_an_index_of_other_rows_is_refused(build):
     with pytest.raises(InvalidInputError, match="holds no documents"):
         NearpageVectorStore(build([[1.0]]).path, EMBEDDING)

@@ -113,14 +113,16 @@ class NearpageVectorStore(VectorStore):
         if isinstance(texts, str) or not all(isinstance(text, str) for text in listed):
             raise InvalidInputError("texts must be a list of strings.")
         for name, values in (("metadatas", metadatas), ("ids", ids)):
-            if values and len(values) != len(listed):
+            if isinstance(values, str):
+                raise InvalidInputError(f"{name} must be a list, with an item for each text.")
+            if values is not None and len(values) not in (0, len(listed)):
                 raise InvalidInputError(f"There are {len(listed):,} texts, but {len(values):,} {name}.")
-        given: Sequence[str | None] = ids or [None] * len(listed)
+        given: Sequence[str | None] = ids if ids is not None and len(ids) else [None] * len(listed)
         keys = [str(uuid.uuid4()) if key is None else key for key in given]
-        as_keys(keys)
+        keys, notes = as_keys(keys).to_pylist(), [] if metadatas is None else list(metadatas)
         # Of documents with one id, the last stays.
         rows = {
-            key: {"text": text, "metadata": _metadata(metadatas[number] if metadatas else None, number)}
+            key: {"text": text, "metadata": _metadata(notes[number] if notes else None, number)}
             for number, (key, text) in enumerate(zip(keys, listed, strict=True))
         }
         if rows:
