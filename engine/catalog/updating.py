@@ -27,6 +27,7 @@ def update(draft: Draft, ids: Any, keys: Any, where: str | None, params: Any, at
         raise InvalidInputError(
             "Cannot give each row its own value: a set has no order. Name the rows in a list."
         )
+    _refuse_hiding(snapshot, [*for_each.schema.names, *(common.column_names if common else ())])
     if where is not None:
         places = _selected(snapshot, snapshot.select(where, None, params))
     elif len(places := snapshot.locate(ids, keys)) > 1:
@@ -73,6 +74,17 @@ def _given(attributes: Any) -> tuple[GivenAttributes, pa.Table | None]:
             'This update names no attribute. Give them as in attributes={"stars": [4, 5]}.'
         )
     return for_each, GivenAttributes(singles).take(slice(0, 1), None, ROW) if singles else None
+
+
+def _refuse_hiding(snapshot: Snapshot, names: list[str]) -> None:
+    """A table from `select` has these columns. As attributes, they would hide the real ones."""
+    own = {"id", "key"} if snapshot.has_keys else {"id"}
+    own -= {name.lower() for name in snapshot.attribute_names}
+    for name in (name for name in names if name.lower() in own):
+        raise InvalidInputError(
+            f"An update cannot change a row's {name.lower()}, or add an attribute called {name!r}. "
+            f"Leave that column out, and name the rows with {name.lower()}s=."
+        )
 
 
 def _is_single(value: Any) -> bool:
