@@ -128,6 +128,11 @@ def test_ids_and_metadata_may_be_arrays(tmp_path):
     store.close()
 
 
+def test_an_unknown_option_is_refused_before_any_text_is_embedded(tmp_path):
+    with pytest.raises(InvalidInputError, match="persist_directory"):
+        NearpageVectorStore(tmp_path / "a.idx", EMBEDDING, persist_directory="db")
+
+
 def test_an_index_of_other_rows_is_refused(build):
     with pytest.raises(InvalidInputError, match="holds no documents"):
         NearpageVectorStore(build([[1.0]]).path, EMBEDDING)

@@ -1,5 +1,6 @@
 """LangChain's VectorStore over one index. A document is a row: its id is the key, beside two attributes."""
 
+import inspect
 import json
 import os
 import threading
@@ -56,6 +57,10 @@ class NearpageVectorStore(VectorStore):
         self._opening = threading.Lock()
         if metric is not None:
             one_of(metric, "metric", METRICS)
+        try:
+            inspect.signature(opening.open).bind(path, writable, **options)
+        except TypeError as error:
+            raise InvalidInputError(f"The store {error}. Its options are those of engine.open.") from None
         self._latest()  # A wrong path or setting is told before any text is embedded.
 
     @property
