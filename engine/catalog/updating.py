@@ -27,7 +27,7 @@ def update(draft: Draft, ids: Any, keys: Any, where: str | None, params: Any, at
         raise InvalidInputError(
             "Cannot give each row its own value: a set has no order. Name the rows in a list."
         )
-    _refuse_hiding(snapshot, [*for_each.schema.names, *(common.column_names if common else ())])
+    _refuse_hiding_ids(snapshot, [*for_each.schema.names, *(common.column_names if common else ())])
     if where is not None:
         places = _selected(snapshot, snapshot.select(where, None, params))
     elif len(places := snapshot.locate(ids, keys)) > 1:
@@ -76,14 +76,12 @@ def _given(attributes: Any) -> tuple[GivenAttributes, pa.Table | None]:
     return for_each, GivenAttributes(singles).take(slice(0, 1), None, ROW) if singles else None
 
 
-def _refuse_hiding(snapshot: Snapshot, names: list[str]) -> None:
-    """A table from `select` has these columns. As attributes, they would hide the real ones."""
-    own = {"id", "key"} if snapshot.has_keys else {"id"}
-    own -= {name.lower() for name in snapshot.attribute_names}
-    for name in (name for name in names if name.lower() in own):
+def _refuse_hiding_ids(snapshot: Snapshot, names: list[str]) -> None:
+    """A table from `select` has a column of ids. As an attribute, it would hide them from conditions."""
+    if "id" in map(str.lower, names) and "id" not in map(str.lower, snapshot.attribute_names):
         raise InvalidInputError(
-            f"An update cannot change a row's {name.lower()}, or add an attribute called {name!r}. "
-            f"Leave that column out, and name the rows with {name.lower()}s=."
+            "An update cannot change a row's id, or add an attribute of that name. "
+            "Leave that column out, and name the rows with ids=."
         )
 
 

@@ -108,7 +108,7 @@ def test_a_dict_that_lacks_a_name_keeps_that_value(index):
         ({"ids": [1, 1]}, "id 1 is given more than once"),
         ({"keys": ["k100", "k100"]}, "key 'k100' is given more than once"),
         ({"ids": [1, 2], "attributes": {"id": [1, 2], "year": [3, 4]}}, "cannot change a row's id"),
-        ({"ids": [1], "attributes": {"Key": "k2"}}, "cannot change a row's key"),
+        ({"ids": [1], "attributes": {"ID": 2}}, "cannot change a row's id"),
         ({"ids": {8, 1}}, "a set has no order"),
         ({"keys": {"k1", "k2"}}, "a set has no order"),
         ({"ids": [1, 2, 3]}, "3 rows to update, but attributes for 2"),
