@@ -192,9 +192,8 @@ class _Stream(Source):
             advice = "Correct the row, or use missing='drop' or 'mean' (--missing)."
             refuse_unusable(values, place, raw.column, "Correct the query." if self._queries else advice)
         labels = raw.labels(kept, place) | self._given.take(rows, kept, place)
-        numbers = self._reader.input.start + (
-            np.arange(rows.start, rows.stop) if kept is None else rows.start + kept
-        )
+        first = self._reader.input.start + rows.start
+        numbers = np.arange(first, first + rows.stop - rows.start) if kept is None else first + kept
         return Chunk(vectors, labels.pop("ids", None), numbers, **labels)
 
     def _type(self, raw: RawChunk) -> np.dtype[Any]:
