@@ -123,7 +123,7 @@ class NearpageVectorStore(VectorStore):
             if values is not None and len(values) not in (0, len(listed)):
                 raise InvalidInputError(f"There are {len(listed):,} texts, but {len(values):,} {name}.")
         given: Sequence[str | None] = ids if ids is not None and len(ids) else [None] * len(listed)
-        keys = [str(uuid.uuid4()) if key is None else key for key in given]
+        keys: list[str] = [str(uuid.uuid4()) if key is None else key for key in given]
         keys, notes = as_keys(keys).to_pylist(), [] if metadatas is None else list(metadatas)
         # Of documents with one id, the last stays.
         rows = {
