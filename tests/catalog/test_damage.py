@@ -31,7 +31,8 @@ def model(original, path):
 def flip(file, place):
     data = bytearray(file.read_bytes())
     data[place] ^= 0x10
-    file.write_bytes(data)
+    with file.open("r+b") as stream:  # Windows cannot truncate a file that is mapped
+        stream.write(data)
 
 
 def salvage(path):
