@@ -25,6 +25,7 @@ PANORAMA_LEVELS, PANORAMA_BLOCK = 8, 512
 # Matrix products gain from a batch up to their block of 4,096 queries. Other peers take each query alone.
 PRODUCT_BATCH, JOB_BATCH, THREAD_BATCH = 4096, 512, 32
 _MINKOWSKI = {"manhattan": 1.0, "chebyshev": np.inf, "minkowski": MINKOWSKI_P}
+_OF_BITS = ("hamming", "jaccard")
 _MAPPED = ("cosine", "correlation", "seuclidean", "mahalanobis", "haversine")
 
 Query = Callable[[np.ndarray, Any], Any]
@@ -238,7 +239,7 @@ def all_peers(run: Run, work: Workload, threads: int) -> Iterator[Peer]:
 
 def contender(peer: Peer, work: Workload, ask: Query, argument: Any) -> Contender:
     """Queries that the peer cannot take as they are are converted inside its time."""
-    if work.metric in _MAPPED or work.queries.dtype not in (np.float32, np.uint8):
+    if work.metric in _MAPPED or (work.metric not in _OF_BITS and work.queries.dtype != np.float32):
         mapped = work.space.mapped
         return Contender(
             peer.name,
