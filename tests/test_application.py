@@ -11,8 +11,10 @@ import pytest
 import engine
 from engine import InvalidInputError, listing
 from engine.catalog import export, merging
+from engine.system.locks import WriterLock
 from tests import oracle
 from tests.checks import joined
+from tests.systems import posix_only
 
 HOSTILE = "x' or true --"
 
@@ -92,6 +94,22 @@ def test_a_bad_setting_makes_nothing(tmp_path, bad):
     with pytest.raises(InvalidInputError, match=next(iter(bad))):
         engine.create(tmp_path / "x.idx", **{"dimensions": 2} | bad)
     assert not list(tmp_path.iterdir())
+
+
+@posix_only
+def test_a_waiting_writer_finds_the_index_though_a_third_has_begun_to_stage(tmp_path, monkeypatch):
+    path, staging = tmp_path / "x.idx", tmp_path / ".x.idx.nearpage-new"
+    engine.build(staging, [[7.0]]).close()
+    first = WriterLock(staging, 0).__enter__()
+
+    def publish_meanwhile(*_):
+        staging.rename(path)
+        staging.mkdir()
+        first.__exit__()
+
+    monkeypatch.setattr(WriterLock, "_pause", publish_meanwhile)
+    with engine.create(path, 1, exist_ok=True) as index:
+        assert index.get([0]).tolist() == [[7.0]]
 
 
 def test_writers_that_start_together_share_one_index(tmp_path):

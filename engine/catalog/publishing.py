@@ -93,7 +93,9 @@ def _staged(path: Path, kind: FolderKind, timeout: float) -> Iterator[Path]:
                 if not published:
                     with suppress(OSError):
                         files.remove(folder)
-    except FileNotFoundError as error:
-        if str(error.filename) != str(folder) or not path.parent.is_dir():
+    except (FileNotFoundError, IndexBusyError) as error:
+        # The writer that we waited for has renamed the folder. A third may have made one of that name since.
+        is_gone = isinstance(error, OSError) and str(error.filename) == str(folder) and path.parent.is_dir()
+        if not is_gone and not (isinstance(error, IndexBusyError) and path.exists()):
             raise
         raise FileExistsError(f"Another writer was building {path} at the same time.") from error
